@@ -1,0 +1,21 @@
+"""The one exception for faults in a user's input."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class CapsnetError(Exception):
+    """A fault that the user can mend. Its message says what was received, what was needed and what to do."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> CapsnetError:
+    """The error for a misspelt model, rule, back end or option, with the nearest spelling."""
+    choices = list(known)
+    nearest = get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return CapsnetError(f"There is no {kind} called {name!r}.{hint} Choose from: {', '.join(choices) or 'none'}.")
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    """(1, 28, 28) as 1×28×28."""
+    return "×".join(map(str, shape))
