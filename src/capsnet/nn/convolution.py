@@ -1,0 +1,72 @@
+"""A convolution layer for signals, pictures and volumes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+from capsnet.ops.convolution import convolution
+from capsnet.ops.convolution.checks import check_backend, per_axis
+
+
+class Convolution(torch.nn.Module):
+    """`torch.nn.Conv1d`, `Conv2d` or `Conv3d` by `rank`, with the same parameters, and faster for large kernels.
+
+    `relu_input` applies a ReLU to the input first. `backend` is "auto", "reference" or "transform".
+    The output is (B, out_channels, *size), in any memory format.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, ...],
+        *,
+        stride: int | tuple[int, ...] = 1,
+        padding: int | tuple[int, ...] = 0,
+        bias: bool = True,
+        relu_input: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        if rank not in (1, 2, 3):
+            raise CapsnetError(f"rank must be 1 (signals), 2 (pictures) or 3 (volumes), and is {rank!r}.")
+        if min(in_channels, out_channels) < 1:
+            raise CapsnetError(f"A convolution needs 1 or more channels, and has {in_channels} in, {out_channels} out.")
+        check_backend(backend)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = per_axis("kernel_size", kernel_size, rank, least=1)
+        self.stride = per_axis("stride", stride, rank, least=1)
+        self.padding = per_axis("padding", padding, rank, least=0)
+        self.relu_input = relu_input
+        self.backend = backend
+        self.weight = torch.nn.Parameter(torch.empty(out_channels, in_channels, *self.kernel_size))
+        self.bias = torch.nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the same numbers as PyTorch's own convolutions."""
+        torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolution(
+            x,
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            relu_input=self.relu_input,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
+            f"padding={self.padding}, bias={self.bias is not None}, relu_input={self.relu_input}"
+        )

@@ -1,0 +1,5 @@
+"""Convolution of signals, pictures and volumes, with a faster path for large kernels."""
+
+from capsnet.ops.convolution.dispatch import convolution
+
+__all__ = ["convolution"]

@@ -1,0 +1,40 @@
+"""Checks of a convolution's arguments."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from capsnet.errors import CapsnetError, format_shape, unknown_name
+from capsnet.ops.convolution.reference import Sizes
+
+BACKENDS = ("auto", "reference", "transform")
+
+
+def per_axis(name: str, value: int | Sequence[int], rank: int, *, least: int) -> Sizes:
+    """One whole number for each axis of the map."""
+    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
+    if len(sizes) != rank or not all(isinstance(size, int) and size >= least for size in sizes):
+        raise CapsnetError(f"{name} must be a whole number of {least} or more, or {rank} of them, and is {value!r}.")
+    return sizes
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise unknown_name("convolution back end", backend, BACKENDS)
+
+
+def check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes) -> None:
+    if x.dim() != weight.dim() or x.shape[1] != weight.shape[1]:
+        raise CapsnetError(
+            f"This convolution needs a batch of {weight.dim() - 2}-dimensional maps with {weight.shape[1]} channels "
+            f"on the second axis, and the input is {format_shape(x.shape)}."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise CapsnetError(
+            f"The bias needs one number for each of {weight.shape[0]} output channels, and is {format_shape(bias.shape)}."
+        )
+    if any(size + 2 * pad < taps for size, pad, taps in zip(x.shape[2:], padding, weight.shape[2:], strict=True)):
+        raise CapsnetError(
+            f"A {format_shape(weight.shape[2:])} kernel does not fit a {format_shape(x.shape[2:])} map with padding "
+            f"{format_shape(padding)}. Use a larger input, more padding or a smaller kernel."
+        )
