@@ -1,0 +1,33 @@
+"""Routing by agreement as Sabour, Frosst and Hinton (2017) write it. Every other back end is tested against this."""
+
+import torch
+from torch import Tensor
+
+from capsnet.ops.call import Call
+from capsnet.ops.squash import squash
+
+
+def dense_votes(u: Tensor, weight: Tensor) -> Tensor:
+    """Every child's vote for every parent, (B, I, J, E). Child i uses matrix i % T."""
+    by_position = u.unflatten(1, (u.shape[1] // weight.shape[0], weight.shape[0]))
+    return torch.einsum("bptd,tjed->bptje", by_position, weight).flatten(1, 2)
+
+
+def couple(logits: Tensor, leaky: bool) -> Tensor:
+    """Share each child out between the parents (the last axis) and, if leaky, a parent that is not there."""
+    if leaky:
+        return torch.nn.functional.pad(logits, (0, 1)).softmax(-1)[..., :-1]
+    return logits.softmax(-1)
+
+
+def route(call: Call) -> Tensor:
+    u, weight, prior, bias, iterations, leaky, detach_agreement = call.widened()
+    votes = dense_votes(u, weight)
+    logits = torch.zeros_like(votes[..., 0]) if prior is None else prior
+    for remaining in reversed(range(iterations)):
+        sums = (couple(logits, leaky).unsqueeze(-1) * votes).sum(1)
+        parents = squash(sums if bias is None else sums + bias)
+        if remaining:
+            agreement = (votes * parents.unsqueeze(1)).sum(-1)
+            logits = logits + (agreement.detach() if detach_agreement else agreement)
+    return parents.to(call.dtype)

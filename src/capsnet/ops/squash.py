@@ -1,0 +1,23 @@
+"""The capsule non-linearity."""
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+from capsnet.ops.checks import describe
+
+
+def squash(s: Tensor) -> Tensor:
+    """Shrink each capsule (the last axis) to the length |s|² / (1 + |s|²), keeping its direction.
+
+    The value and its derivatives are finite for every finite input, zero included.
+    """
+    if not isinstance(s, Tensor) or not s.is_floating_point() or s.ndim == 0 or s.shape[-1] == 0:
+        raise CapsnetError(f"squash needs floating-point capsules along the last axis, and got {describe(s)}.")
+    wide = s.to(torch.promote_types(s.dtype, torch.float32))
+    # The result is the same for any shrink. This one keeps the squares from overflowing.
+    shrink = wide.detach().abs().amax(-1, keepdim=True).clamp(min=1).reciprocal()
+    wide = wide * shrink
+    square = (wide * wide).sum(-1, keepdim=True)
+    length = (square + torch.finfo(wide.dtype).tiny ** 0.5).sqrt()
+    return (wide * (length / (shrink * shrink + square))).to(s.dtype)

@@ -1,0 +1,96 @@
+"""The votes of a layer, as an object that need not store them."""
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError, format_shape
+from capsnet.ops.checks import check_backend, check_votes, describe, is_exporting
+from capsnet.ops.contraction import COUPLINGS, PARENTS, contract
+from capsnet.ops.reference import dense_votes
+
+
+class Votes:
+    """The votes û[b, i, j] = weight[i, j] @ children[b, i], which every routing rule receives.
+
+    `weighted_sum` and `agreement` never store the votes, and have derivatives of every order.
+
+    Args:
+        children: (B, I, D). The attribute holds zeros in place of absent children.
+        weight: (I, J, E, D), or (T, J, E, D) if `shared`.
+        mask: (B, I), True where a child is present. An absent child's votes are zero, whatever it holds.
+        shared: child i uses matrix i % T: children are ordered by position, then type.
+        per_position: the number of children at each position, for rules that group them.
+        backend: "reference" stores the votes. Rules pass other names on to `dynamic_routing`.
+    """
+
+    def __init__(
+        self,
+        children: Tensor,
+        weight: Tensor,
+        *,
+        mask: Tensor | None = None,
+        shared: bool = False,
+        per_position: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        check_votes(children, weight, mask, shared)
+        check_backend(backend)
+        if per_position is not None and (per_position < 1 or children.shape[1] % per_position):
+            raise CapsnetError(
+                f"per_position must divide the number of children, {children.shape[1]}, and is {per_position}."
+            )
+        self.children = children if mask is None else children.where(mask.unsqueeze(-1), 0)
+        self.weight = weight
+        self.mask = mask
+        self.shared = shared
+        self.per_position = per_position
+        self.backend = backend
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(B, I, J, E)."""
+        return self.children.shape[0], self.children.shape[1], self.weight.shape[1], self.weight.shape[2]
+
+    def dense(self) -> Tensor:
+        """Every vote, (B, I, J, E)."""
+        return dense_votes(*self._operands())
+
+    def weighted_sum(self, couplings: Tensor) -> Tensor:
+        """Σ_i couplings[b, i, j] · û[b, i, j], as (B, J, E), for couplings that broadcast to (B, I, J)."""
+        couplings = self._broadcastable("couplings", couplings, "B, I, J", self.shape[:3])
+        if self.backend == "reference" or is_exporting():
+            return (couplings.unsqueeze(-1) * self.dense()).sum(1)
+        children, weight = self._operands()
+        children = self._by_position(children)
+        if couplings.shape[0] == 1 and (couplings.shape[1] == 1 or children.shape[1] == 1):
+            # The couplings fold into the matrices, which leaves one matrix product.
+            return torch.einsum("btd,tjed->bje", children.sum(1), weight * couplings[0, :, :, None, None])
+        return contract(PARENTS, children, weight, self._by_position(couplings.expand(self.shape[:3])))
+
+    def agreement(self, parents: Tensor) -> Tensor:
+        """û[b, i, j] · parents[b, j], as (B, I, J), for parents (B, J, E)."""
+        shape = (self.shape[0], *self.shape[2:])
+        parents = self._broadcastable("parents", parents, "B, J, E", shape).expand(shape)
+        if self.backend == "reference" or is_exporting():
+            return (self.dense() * parents.unsqueeze(1)).sum(-1)
+        children, weight = self._operands()
+        return contract(COUPLINGS, self._by_position(children), weight, parents).flatten(1, 2)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.promote_types(self.children.dtype, self.weight.dtype)  # they differ under autocast
+
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        return self.children.to(self._dtype), self.weight.to(self._dtype)
+
+    def _by_position(self, by_child: Tensor) -> Tensor:
+        types = self.weight.shape[0]
+        return by_child.unflatten(1, (by_child.shape[1] // types, types))
+
+    def _broadcastable(self, name: str, value: Tensor, axes: str, shape: tuple[int, ...]) -> Tensor:
+        """`value` with three axes, in the votes' dtype."""
+        if isinstance(value, Tensor) and value.ndim <= 3:
+            padded = value[(None,) * (3 - value.ndim)]
+            if all(size == full or size == 1 for size, full in zip(padded.shape, shape, strict=True)):
+                return padded.to(self._dtype)
+        raise CapsnetError(f"The {name} must broadcast to ({axes}) = {format_shape(shape)}, and are {describe(value)}.")
