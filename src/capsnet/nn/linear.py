@@ -1,0 +1,134 @@
+"""The capsule layer in which every child votes for every parent."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+from capsnet.nn.checks import check_counts
+from capsnet.ops import Votes
+from capsnet.ops.checks import check_backend, describe
+from capsnet.routing import LayerShape, Routing
+from capsnet.routing.registry import create_routing
+
+# The length of a weighted sum at the start, for children of length 1: where the squash is steepest.
+_STARTING_SUM = 0.5
+
+
+class Trace(NamedTuple):
+    """A layer's work laid open. All of it is differentiable."""
+
+    votes: Tensor  # (B, I, J, E)
+    couplings: Tensor  # (passes, B, I, J); zero for absent children
+    output: Tensor  # (B, J, E)
+    poses: Tensor  # the output, or the raw poses under a rule that keeps the activation apart
+
+
+class CapsuleLinear(torch.nn.Module):
+    """Children (B, I, D) vote through learned matrices, and a rule routes the votes to parents (B, J, E).
+
+    Args:
+        in_capsules: I. With `shared` it may be None, for any number of positions.
+        routing: a rule's name, or a rule, which is copied.
+        iterations: the number of passes; None is the rule's own default.
+        prior: learn the starting logits.
+        bias: learn a vector for each parent, added before the squash. Without it, u and −u give equal lengths.
+        leaky: let a child go to no parent.
+        squash: another function in place of `ops.squash`.
+        detach_agreement: let gradients flow through the last pass only.
+        per_position: the number of children at each position. They are ordered by position, then type.
+        shared: use the same matrices at every position, so that the parameters do not grow with the picture.
+        backend: "auto", "reference", "factored", "cpu" or "triton".
+    """
+
+    def __init__(
+        self,
+        in_capsules: int | None,
+        in_dim: int,
+        out_capsules: int,
+        out_dim: int,
+        *,
+        routing: str | Routing = "dynamic",
+        iterations: int | None = None,
+        prior: bool = False,
+        bias: bool = False,
+        leaky: bool = False,
+        squash: Callable[[Tensor], Tensor] | None = None,
+        detach_agreement: bool = False,
+        per_position: int | None = None,
+        shared: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_counts(in_dim=in_dim, out_capsules=out_capsules, out_dim=out_dim)
+        check_backend(backend)
+        self.shape = LayerShape(in_capsules, in_dim, out_capsules, out_dim, per_position)
+        self.shared = shared
+        self.backend = backend
+        self.weight = torch.nn.Parameter(torch.empty(self._matrices(), out_capsules, out_dim, in_dim))
+        given = {"iterations": iterations, "squash": squash}
+        switches = {"prior": prior, "bias": bias, "leaky": leaky, "detach_agreement": detach_agreement}
+        options: dict[str, object] = {name: value for name, value in given.items() if value is not None}
+        self.routing = _rule(routing, options | {name: True for name, on in switches.items() if on})
+        self.routing.build(self.shape)
+        self.reset_parameters()
+
+    @property
+    def weight_scale(self) -> float:
+        """The weights' starting deviation. A parent first sums I votes, each of E numbers, coupled by 1/J."""
+        children = self.shape.in_capsules or self.weight.shape[0]
+        return _STARTING_SUM * self.shape.out_capsules / math.sqrt(children * self.shape.out_dim)
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.normal_(self.weight, std=self.weight_scale)
+
+    def forward(self, u: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Route the children u. `mask` (B, I) is True where a child is present."""
+        return self.routing(self._votes(u, mask))
+
+    def trace(self, u: Tensor, mask: Tensor | None = None) -> Trace:
+        """Route as `forward` does, keeping the votes and each pass's couplings."""
+        votes = self._votes(u, mask)
+        parents, passes, poses = self.routing.route(votes)
+        couplings = torch.stack([one.expand(votes.shape[:3]) for one in passes])
+        if mask is not None:
+            couplings = couplings * mask.unsqueeze(-1)
+        return Trace(votes.dense(), couplings, parents, parents if poses is None else poses)
+
+    def _matrices(self) -> int:
+        children, per_position = self.shape.in_capsules, self.shape.per_position
+        if per_position is not None:
+            check_counts(per_position=per_position)
+        if children is not None or not self.shared:
+            check_counts(in_capsules=children)
+        if children and per_position and children % per_position:
+            raise CapsnetError(f"per_position must divide in_capsules, {children}, and is {per_position}.")
+        return (per_position if self.shared else children) or 1
+
+    def _votes(self, u: Tensor, mask: Tensor | None) -> Votes:
+        children, width = self.shape[:2]
+        if not isinstance(u, Tensor) or u.ndim != 3 or u.shape[2] != width or children not in (None, u.shape[1]):
+            raise CapsnetError(
+                f"This layer needs children (B, I, D) = B×{children or 'I'}×{width}, and got {describe(u)}. "
+                "Match in_capsules and in_dim to the layer before it."
+            )
+        return Votes(
+            u, self.weight, mask=mask, shared=self.shared, per_position=self.shape.per_position, backend=self.backend
+        )
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.shape[:4])) + f", shared={self.shared}, backend={self.backend!r}"
+
+
+def _rule(routing: str | Routing, options: dict[str, object]) -> Routing:
+    if isinstance(routing, str):
+        return create_routing(routing, options)
+    if not isinstance(routing, Routing):
+        raise CapsnetError(f"routing must be a rule's name or an instance of Routing, and is {routing!r}.")
+    if options:
+        raise CapsnetError(f"The rule is already made, so give {', '.join(options)} to the rule and not to the layer.")
+    return copy.deepcopy(routing)  # each layer builds parameters of its own in it

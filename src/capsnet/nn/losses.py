@@ -1,0 +1,60 @@
+"""The losses of Sabour, Frosst and Hinton (2017)."""
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError, format_shape
+from capsnet.nn.checks import presence
+from capsnet.nn.output import CapsuleOutput
+from capsnet.ops.checks import describe
+
+
+def margin_loss(
+    lengths: Tensor, target: Tensor, *, upper: float = 0.9, lower: float = 0.1, absent_weight: float = 0.5
+) -> Tensor:
+    """Push present classes' lengths above `upper` and absent ones' below `lower`: a sum over classes, a mean over B.
+
+    Args:
+        lengths: (B, J).
+        target: class indices (B,), or a multi-hot (B, J).
+    """
+    if not isinstance(lengths, Tensor) or lengths.ndim != 2:
+        raise CapsnetError(f"margin_loss needs lengths (B, J), and got {describe(lengths)}. Pass poses.norm(dim=-1).")
+    lengths = lengths.to(torch.promote_types(lengths.dtype, torch.float32))
+    present = presence(target, lengths)
+    too_short = (upper - lengths).relu().square()
+    too_long = (lengths - lower).relu().square()
+    return (present * too_short + absent_weight * (1 - present) * too_long).sum() / max(1, lengths.shape[0])
+
+
+class CapsuleLoss(torch.nn.Module):
+    """The margin loss plus `reconstruction_weight` × a sample's summed squared error, averaged over the batch.
+
+    The default weight is the paper's, for 784 pixels. 0.392 / pixels keeps its balance at any other size.
+    """
+
+    def __init__(
+        self,
+        *,
+        reconstruction_weight: float = 0.0005,
+        upper: float = 0.9,
+        lower: float = 0.1,
+        absent_weight: float = 0.5,
+    ) -> None:
+        super().__init__()
+        self.reconstruction_weight = reconstruction_weight
+        self.upper = upper
+        self.lower = lower
+        self.absent_weight = absent_weight
+
+    def forward(self, output: CapsuleOutput, x: Tensor, target: Tensor) -> Tensor:
+        loss = margin_loss(output.lengths, target, upper=self.upper, lower=self.lower, absent_weight=self.absent_weight)
+        if output.reconstruction is None:
+            return loss
+        if output.reconstruction.shape != x.shape:
+            raise CapsnetError(
+                f"The reconstruction is {format_shape(output.reconstruction.shape)} and x is {format_shape(x.shape)}. "
+                "Pass the batch that the model was given."
+            )
+        error = (output.reconstruction.to(loss.dtype) - x).square().sum() / max(1, x.shape[0])
+        return loss + self.reconstruction_weight * error

@@ -1,0 +1,65 @@
+"""The first capsules, read off a feature map."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capsnet import ops
+from capsnet.nn.checks import check_counts
+from capsnet.nn.convolution import Convolution
+
+BATCH_NORMS = {1: torch.nn.BatchNorm1d, 2: torch.nn.BatchNorm2d, 3: torch.nn.BatchNorm3d}
+
+
+class PrimaryCapsules(torch.nn.Module):
+    """A convolution read as `types` capsules of `dim` numbers at each position: (B, C, *size) -> (B, I, dim).
+
+    A capsule is `dim` consecutive channels at one position. Capsules are ordered by position, then type.
+
+    Args:
+        rank: 1 for signals, 2 for pictures, 3 for volumes.
+        batch_norm: normalise the channels before the squash.
+        relu_input: apply a ReLU to the input first; the fast convolution fuses it.
+        backend: the convolution's: "auto", "reference" or "transform".
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        types: int,
+        dim: int,
+        kernel_size: int | tuple[int, ...],
+        *,
+        rank: int = 2,
+        stride: int | tuple[int, ...] = 1,
+        padding: int | tuple[int, ...] = 0,
+        batch_norm: bool = False,
+        relu_input: bool = False,
+        squash: Callable[[Tensor], Tensor] = ops.squash,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_counts(types=types, dim=dim)
+        self.types = types
+        self.dim = dim
+        self.convolution = Convolution(
+            rank,
+            in_channels,
+            types * dim,
+            kernel_size,
+            stride=stride,
+            padding=padding,
+            bias=not batch_norm,
+            relu_input=relu_input,
+            backend=backend,
+        )
+        self.norm = BATCH_NORMS[rank](types * dim) if batch_norm else torch.nn.Identity()
+        self.squash = squash
+
+    def forward(self, features: Tensor) -> Tensor:
+        by_position = self.norm(self.convolution(features)).flatten(2).transpose(1, 2)
+        return self.squash(by_position.unflatten(2, (self.types, self.dim)).flatten(1, 2))
+
+    def extra_repr(self) -> str:
+        return f"types={self.types}, dim={self.dim}"
