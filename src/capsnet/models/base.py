@@ -1,0 +1,135 @@
+"""What every model has: its options, its recipe, and the way from class capsules to an output."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError, format_shape
+from capsnet.nn import CapsuleLinear, CapsuleOutput
+from capsnet.ops.checks import describe, is_autocasting
+from capsnet.settings import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The options that all models share. The model file stores every one, with each None resolved."""
+
+    routing: str = "dynamic"
+    iterations: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
+    class_dim: Count = 16
+    prior: bool = False
+    bias: bool = False
+    leaky: bool = False
+    shared: bool = False
+    decoder: bool = True
+
+
+class Recipe(NamedTuple):
+    """How a model trains unless the user says otherwise."""
+
+    optimizer: Literal["adam", "muon"] = "adam"
+    learning_rate: float = 1e-3
+    batch_size: int = 128
+    weight_decay: float = 0.0
+
+
+class CapsuleModel(torch.nn.Module):
+    """A network that ends in one capsule for each class. A subclass defines `encode`, and may set `decoder`.
+
+    The first line of a subclass's docstring is what `capsnet models` prints.
+    """
+
+    Options: ClassVar[type[ModelOptions]] = ModelOptions
+    recipe: ClassVar[Recipe] = Recipe()
+
+    name: str
+    decoder: torch.nn.Module | None
+    input_mean: Tensor
+    input_deviation: Tensor
+
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: Any, backend: str = "auto") -> None:
+        super().__init__()
+        self.input_shape = input_shape
+        self.num_classes = num_classes
+        self.options = options
+        self.backend = backend
+        self.decoder = None
+        per_channel = (input_shape[0],) + (1,) * (len(input_shape) - 1)
+        self.register_buffer("input_mean", torch.zeros(per_channel))
+        self.register_buffer("input_deviation", torch.ones(per_channel))
+
+    @classmethod
+    def options_for(cls, effort: float) -> dict[str, object]:
+        """Options that suit data needing this effort, from 0 (nearly solved by its nearest neighbours) to 1."""
+        return {}
+
+    def encode(self, x: Tensor) -> Tensor:
+        """Standardised inputs (B, *input_shape) to class capsules (B, J, E)."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode(x).")
+
+    def forward(self, x: Tensor, target: Tensor | None = None) -> CapsuleOutput:
+        """The class capsules of x, whose values lie in 0..1. With a target, also the reconstruction masked by it."""
+        self._check_input(x)
+        poses = self.encode((x - self.input_mean) / self.input_deviation)
+        lengths = torch.linalg.vector_norm(poses, dim=-1)
+        if target is None or self.decoder is None:
+            return CapsuleOutput(poses, lengths)
+        return CapsuleOutput(poses, lengths, self.decoder(poses, target))
+
+    def reconstruct(self, x: Tensor) -> Tensor:
+        """Draw x again from its longest capsule."""
+        output = self(x)
+        return self.decode(output.poses, output.lengths.argmax(1))
+
+    def decode(self, poses: Tensor, classes: Tensor) -> Tensor:
+        """Draw one chosen capsule of each sample: poses (B, J, E) and classes (B,) to (B, *input_shape)."""
+        if self.decoder is None:
+            raise CapsnetError("This model has no decoder, so it cannot draw. Create or train it with decoder=True.")
+        return self.decoder(poses, torch.as_tensor(classes, device=self.input_mean.device))
+
+    @torch.no_grad()
+    def standardise_like(self, x: Tensor) -> None:
+        """From now on, bring inputs like the batch x to mean 0 and deviation 1 in each channel."""
+        deviation, mean = torch.std_mean(x.transpose(0, 1).flatten(1), dim=1, correction=0)
+        self.input_mean.copy_(mean.view_as(self.input_mean))
+        self.input_deviation.copy_(deviation.where(deviation > 1e-6, 1).view_as(self.input_deviation))
+
+    def class_capsules(self, positions: int, types: int, dim: int) -> CapsuleLinear:
+        """The last layer as the options describe it, over a grid of children. It resolves `options.iterations`."""
+        options = self.options
+        layer = CapsuleLinear(
+            positions * types,
+            dim,
+            self.num_classes,
+            options.class_dim,
+            routing=options.routing,
+            iterations=options.iterations,
+            prior=options.prior,
+            bias=options.bias,
+            leaky=options.leaky,
+            per_position=types,
+            shared=options.shared,
+            backend=self.backend,
+        )
+        self.options = replace(options, iterations=layer.routing.iterations)
+        return layer
+
+    @property
+    def convolution_backend(self) -> str:
+        return "reference" if self.backend == "reference" else "auto"
+
+    def _check_input(self, x: Tensor) -> None:
+        if not isinstance(x, Tensor) or x.shape[1:] != self.input_shape or not x.is_floating_point():
+            raise CapsnetError(
+                f"This model needs a floating-point batch B×{format_shape(self.input_shape)} with values in 0..1, "
+                f"and got {describe(x)}. Reshape and scale the batch, or let predictor.predict prepare it."
+            )
+        own = self.input_mean
+        if x.device != own.device or (x.dtype != own.dtype and not is_autocasting(x.device)):
+            raise CapsnetError(
+                f"The model is {own.dtype} on {own.device} and the batch is {x.dtype} on {x.device}. "
+                "Convert one with .to()."
+            )

@@ -1,0 +1,50 @@
+"""The models by name."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+from capsnet.errors import CapsnetError
+from capsnet.models.base import CapsuleModel
+from capsnet.nn.checks import check_counts
+from capsnet.registry import Registry
+from capsnet.settings import parse_settings
+
+MODELS: Registry[CapsuleModel] = Registry(
+    "model",
+    CapsuleModel,
+    "capsnet.models",
+    {
+        "sabour": "capsnet.models.sabour:Sabour",
+    },
+)
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` and `--model` take."""
+    return MODELS.names()
+
+
+def register_model(name: str, model: type[CapsuleModel]) -> None:
+    """Make a subclass of `CapsuleModel` available by name."""
+    MODELS.register(name, model)
+
+
+def create_model(
+    name: str, *, input_shape: Sequence[int], num_classes: int, backend: str = "auto", **options: object
+) -> CapsuleModel:
+    """A new, untrained model.
+
+    Args:
+        input_shape: (C, L), (C, H, W) or (C, Z, H, W).
+        backend: the routing's back end. "reference" also makes every convolution direct.
+        options: the fields of the model's `Options`, such as `routing` and `iterations`.
+    """
+    family = MODELS.get(name)
+    sizes = tuple(input_shape) if isinstance(input_shape, Sequence) else ()
+    if len(sizes) not in (2, 3, 4) or not all(isinstance(size, Integral) and size >= 1 for size in sizes):
+        raise CapsnetError(f"input_shape must be (C, L), (C, H, W) or (C, Z, H, W), and is {input_shape!r}.")
+    check_counts(num_classes=num_classes)
+    settings = parse_settings(family.Options, options, f"{name} model option")
+    model = family(tuple(map(int, sizes)), int(num_classes), settings, backend)
+    model.name = name
+    return model
