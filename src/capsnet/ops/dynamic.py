@@ -6,9 +6,11 @@ from capsnet.errors import CapsnetError, unknown_name
 from capsnet.ops import factored, reference
 from capsnet.ops.call import Backend, Call
 from capsnet.ops.checks import check_operand, check_votes, is_exporting
+from capsnet.ops.cpu import routing as cpu
 
 # Fastest first: `auto` takes the first that can serve the call and prefers to.
 BACKENDS = {
+    "cpu": cpu.BACKEND,
     "factored": Backend(factored.route),
     "reference": Backend(reference.route),
 }

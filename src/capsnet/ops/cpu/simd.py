@@ -107,6 +107,13 @@ def vectors(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def numbers(_: Any, pointer: Any) -> Any:
+    """A pointer to vectors as a pointer to their numbers."""
+    result = types.CPointer(pointer.dtype.dtype)
+    return result(pointer), lambda context, builder, _, x: builder.bitcast(x[0], context.get_value_type(result))
+
+
+@intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
     """The vector that starts at pointer[index], aligned or not."""
     kind = VectorType(pointer.dtype)
