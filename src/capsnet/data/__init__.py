@@ -1,0 +1,34 @@
+"""Reading pictures, volumes and signals, and turning them into a model's inputs.
+
+Names load on first use, so that the command line can list the options without importing NumPy or PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from capsnet.data.labelled import LabelledData
+    from capsnet.data.loading import load_data
+    from capsnet.data.options import DataOptions
+    from capsnet.data.preprocessing import Preprocessing
+    from capsnet.data.samples import Samples
+
+__all__ = ["DataOptions", "LabelledData", "Preprocessing", "Samples", "load_data"]
+
+_MODULES = {
+    "DataOptions": "options",
+    "LabelledData": "labelled",
+    "Preprocessing": "preprocessing",
+    "Samples": "samples",
+    "load_data": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

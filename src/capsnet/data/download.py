@@ -1,0 +1,143 @@
+"""Fetch a file: resume, retry, try the next mirror, verify the checksum, and only then give it its name."""
+
+import hashlib
+import http.client
+import os
+import queue
+import shutil
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from capsnet.data.source import Progress
+from capsnet.errors import CapsnetError
+
+ATTEMPTS = 3
+CONNECT_SECONDS = 4.0
+STALL_SECONDS = 30.0
+PAUSE_SECONDS = 0.25
+_MOST_BYTES = 2 * 10**9  # for a file whose size is not published
+
+
+class DownloadError(CapsnetError):
+    """A catalogue set is not at hand and cannot be downloaded. The message says which files to put where."""
+
+
+class FetchError(Exception):
+    """Every address of one file failed."""
+
+
+class _HopelessError(Exception):
+    """Asking this address again will not help."""
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    addresses: tuple[str, ...]
+    checksum: str | None  # "sha256:..." or "md5:..."
+    size: int | None = None
+
+
+def fetch(remote: RemoteFile, addresses: tuple[str, ...], folder: Path, progress: Progress | None = None) -> None:
+    """Put the file in `folder`, whole and verified, or raise FetchError and leave nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    failures = []
+    for address in addresses:
+        # The partial file has no name, so not even a killed process leaves it behind.
+        with tempfile.TemporaryFile(dir=folder) as partial:
+            if (failure := _try_address(remote, address, partial, progress)) is None:
+                return _publish(partial, folder / remote.name)
+        failures.append(f"{address}: {failure}")
+    raise FetchError("; ".join(failures))
+
+
+def _try_address(remote: RemoteFile, address: str, partial: IO[bytes], progress: Progress | None) -> str | None:
+    """None on success, else the last failure."""
+    failure = ""
+    for attempt in range(ATTEMPTS):
+        time.sleep(attempt * PAUSE_SECONDS)
+        try:
+            _transfer(remote, address, partial, progress)
+        except _HopelessError as error:
+            return str(error)
+        except (OSError, http.client.HTTPException) as error:
+            failure = str(error) or type(error).__name__
+            continue
+        if _is_intact(remote, partial):
+            return None
+        failure = "the checksum is wrong"
+        partial.truncate(0)
+    return failure
+
+
+def _transfer(remote: RemoteFile, address: str, partial: IO[bytes], progress: Progress | None) -> None:
+    done = partial.seek(0, os.SEEK_END)
+    with _connect(address, done) as response:
+        if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+            done = partial.seek(partial.truncate(0))
+        promised = None if response.length is None else done + response.length
+        while block := response.read(2**18):
+            done += partial.write(block)
+            if done > (remote.size or _MOST_BYTES):
+                raise _HopelessError("the file is larger than it should be")
+            if progress is not None:
+                progress(f"Downloading {remote.name}", done, remote.size or promised or done)
+        if promised is not None and done < promised:
+            raise ConnectionError("the connection closed early")
+
+
+def _connect(address: str, offset: int) -> http.client.HTTPResponse:
+    """Open an address within a deadline. A socket's timeout does not cover the name lookup, hence the thread."""
+    outcome: queue.SimpleQueue[http.client.HTTPResponse | Exception] = queue.SimpleQueue()
+    headers = {"User-Agent": "capsnet"} | ({"Range": f"bytes={offset}-"} if offset else {})
+
+    def connect() -> None:
+        try:
+            outcome.put(urllib.request.urlopen(urllib.request.Request(address, headers=headers), timeout=STALL_SECONDS))
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    try:
+        result = outcome.get(timeout=STALL_SECONDS if offset else CONNECT_SECONDS)
+    except queue.Empty:
+        raise _HopelessError("no answer") from None
+    if not isinstance(result, Exception):
+        return result
+    if isinstance(result, urllib.error.HTTPError):
+        result.close()
+        if result.code < 500 and result.code not in (408, 429):
+            raise _HopelessError(f"HTTP {result.code}")
+    elif isinstance(result, ValueError) or (isinstance(result, urllib.error.URLError) and not offset):
+        raise _HopelessError(getattr(result, "reason", result))
+    raise result
+
+
+def _is_intact(remote: RemoteFile, partial: IO[bytes]) -> bool:
+    if remote.checksum is None:
+        return True
+    algorithm, expected = remote.checksum.split(":")
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    partial.seek(0)
+    while block := partial.read(2**20):
+        digest.update(block)
+    return digest.hexdigest() == expected
+
+
+def _publish(partial: IO[bytes], target: Path) -> None:
+    staged = target.with_name(f".{target.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        partial.seek(0)
+        with staged.open("wb") as file:
+            shutil.copyfileobj(partial, file)
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)

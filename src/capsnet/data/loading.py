@@ -1,0 +1,44 @@
+"""Load a data set for training, or for scoring a trained model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from capsnet.data.decoding import decode
+from capsnet.data.labelled import LabelledData
+from capsnet.data.opening import open_source
+from capsnet.data.options import DEFAULTS, DataOptions
+from capsnet.data.pool import Pool, labels_of, prepare, supplied_splits
+from capsnet.data.preprocessing import Preprocessing
+from capsnet.data.samples import Samples
+from capsnet.data.source import Progress, Request
+
+
+def load_data(
+    source: Any, options: DataOptions = DEFAULTS, *, seed: int = 0, progress: Progress | None = None
+) -> LabelledData:
+    """Read, preprocess and split a catalogue name, a path, a pair (X, y) or a torch Dataset.
+
+    `progress`, if given, is called with a label, the amount done and the total.
+    """
+    request = Request(options, progress, seed)
+    with open_source(source, request) as (found, origin):
+        return LabelledData._of(prepare(found, request, origin), options)
+
+
+def load_for_evaluation(
+    source: Any,
+    preprocessing: Preprocessing,
+    classes: Sequence[str] | Sequence[int],
+    task: str,
+    options: DataOptions = DEFAULTS,
+    *,
+    progress: Progress | None = None,
+) -> dict[str, Samples]:
+    """A source's own splits, or "all", preprocessed as a model's training data was, with classes matched by name."""
+    request = Request(options, progress, model=preprocessing)
+    with open_source(source, request) as (found, origin):
+        labels = labels_of(found, origin).as_task(task, origin).matched_to(classes, origin)
+        decoded = decode(found, request, origin)
+    decoded.rescale(preprocessing)
+    pool = Pool.of(found, decoded, labels)
+    return {name: Samples(pool, rows) for name, rows in supplied_splits(found, decoded.rows).items()}

@@ -1,0 +1,157 @@
+"""The settings for reading data. Each field is also a command-line flag and a TOML key."""
+
+import math
+import re
+from dataclasses import dataclass, fields
+from typing import get_args
+
+from capsnet.errors import CapsnetError, unknown_name
+
+TASKS = ("single-label", "multi-label")
+LAYOUTS = ("L", "CL", "LC", "HW", "CHW", "HWC", "ZHW", "CZHW", "ZHWC")
+CT_WINDOWS = {
+    "brain": (40, 80),
+    "soft-tissue": (40, 400),
+    "liver": (60, 160),
+    "lung": (-600, 1500),
+    "bone": (400, 1800),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How to read a data set. A field left at None is chosen from the data."""
+
+    size: str | int | None = None
+    """Size of the model's input: N, HxW or ZxHxW."""
+    channels: int | None = None
+    """1 for grey or 3 for colour."""
+    intensity_range: str | None = None
+    """LOW,HIGH: the raw values that become 0 and 1; values outside are clipped."""
+    window: str | None = None
+    """CT window in Hounsfield units: LEVEL,WIDTH, or brain, soft-tissue, liver, lung or bone."""
+    spacing: str | float | None = None
+    """Millimetres between voxels after resampling: S or ZxHxW."""
+    task: str | None = None
+    """single-label or multi-label."""
+    layout: str | None = None
+    """The axes of one sample in an array: L, CL, LC, HW, CHW, HWC, ZHW, CZHW or ZHWC."""
+    row_shape: str | None = None
+    """The shape that each flat row of numbers folds into, such as 28x28 or 32x32x3."""
+    label_column: str | None = None
+    """The table column that holds the labels, or several 0/1 columns separated by commas."""
+    label_separator: str | None = None
+    """What separates several labels in one cell: a character, 'space', or 'none' to keep cells whole."""
+    file_column: str | None = None
+    """The table column that holds file names."""
+    split_column: str | None = None
+    """The table column that says train, val or test; 'none' ignores it."""
+    group_column: str | None = None
+    """The table column, such as a patient, whose samples must stay in one split; 'none' ignores it."""
+    decimal: str | None = None
+    """The decimal mark in a table: point or comma."""
+    encoding: str | None = None
+    """The text encoding of a table that is not Unicode, such as cp1251."""
+    val_fraction: float | None = None
+    """Share held out for validation when the data has no such split (0.1, at most 5,000 samples)."""
+    test_fraction: float | None = None
+    """Share held out for testing when the data has no such split (0.15, at most 10,000 samples); 0 for none."""
+    skip_unreadable: bool = False
+    """Leave out unreadable files and samples with missing values, instead of stopping."""
+    memory_limit: float | None = None
+    """Gigabytes of samples to hold in memory; a larger set streams from disk (2; less on a small machine)."""
+    unpack_limit: float = 20.0
+    """Gigabytes that an archive or a compressed file may unpack to."""
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        # Parsing now reports a bad value before any data is read.
+        _ = self.sizes, self.row_sizes, self.spacings, self.axes, self.fixed_range
+        if self.task is not None and self.task not in TASKS:
+            raise unknown_name("task", self.task, TASKS)
+        if self.decimal not in (None, "point", "comma"):
+            raise unknown_name("decimal mark", self.decimal, ("point", "comma"))
+        self._require("channels", self.channels is None or self.channels >= 1, "1 or more")
+        self._require("val_fraction", self.val_fraction is None or 0 < self.val_fraction < 1, "above 0 and below 1")
+        self._require(
+            "test_fraction", self.test_fraction is None or 0 <= self.test_fraction < 1, "0 or more and below 1"
+        )
+        self._require(
+            "test_fraction", (self.val_fraction or 0) + (self.test_fraction or 0) < 1, "below 1 − val_fraction"
+        )
+        self._require("memory_limit", self.memory_limit is None or 0 <= self.memory_limit < math.inf, "0 or more")
+        self._require("unpack_limit", 0 < self.unpack_limit < math.inf, "above 0")
+        self._require("label_separator", self.label_separator != "", "a character, 'space' or 'none'")
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        return self._whole_numbers("size", 3, "N, HxW or ZxHxW in whole numbers, such as 64 or 60x80")
+
+    @property
+    def row_sizes(self) -> tuple[int, ...] | None:
+        return self._whole_numbers("row_shape", 4, "whole numbers such as 28x28 or 32x32x3")
+
+    @property
+    def spacings(self) -> tuple[float, ...] | None:
+        if self.spacing is None:
+            return None
+        values = _numbers(self.spacing)
+        self._require(
+            "spacing", len(values) in (1, 3) and min(values) > 0, "S or ZxHxW in millimetres, such as 2.5x1x1"
+        )
+        return values * 3 if len(values) == 1 else values
+
+    @property
+    def axes(self) -> str | None:
+        if self.layout is None:
+            return None
+        axes = self.layout.upper().removeprefix("N").replace("D", "Z")
+        self._require("layout", axes in LAYOUTS, f"one of {', '.join(LAYOUTS)}")
+        return axes
+
+    @property
+    def fixed_range(self) -> tuple[float, float] | None:
+        """The raw values that become 0 and 1, if a window or a range was given."""
+        if self.window is not None:
+            self._require("window", self.intensity_range is None, "left out when --intensity-range is given")
+            values = CT_WINDOWS.get(self.window.lower()) or _numbers(self.window)
+            self._require(
+                "window", len(values) == 2 and values[1] > 0, f"LEVEL,WIDTH or one of {', '.join(CT_WINDOWS)}"
+            )
+            return values[0] - values[1] / 2, values[0] + values[1] / 2
+        if self.intensity_range is None:
+            return None
+        values = _numbers(self.intensity_range)
+        self._require("intensity_range", len(values) == 2 and values[0] < values[1], "LOW,HIGH, such as 0,4095")
+        return values[0], values[1]
+
+    def _whole_numbers(self, name: str, most: int, needed: str) -> tuple[int, ...] | None:
+        if getattr(self, name) is None:
+            return None
+        values = _numbers(getattr(self, name))
+        self._require(name, 1 <= len(values) <= most and all(v >= 1 and v.is_integer() for v in values), needed)
+        return tuple(map(int, values))
+
+    def _check_types(self) -> None:
+        words = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+        for field in fields(self):
+            allowed, found = get_args(field.type) or (field.type,), type(getattr(self, field.name))
+            found = float if issubclass(found, float) else found
+            fits = found in allowed or (found is int and float in allowed)
+            self._require(field.name, fits, " or ".join(words[kind] for kind in allowed if kind in words))
+
+    def _require(self, name: str, holds: bool, needed: str) -> None:
+        if not holds:
+            raise CapsnetError(f"--{name.replace('_', '-')} is {getattr(self, name)!r}, but must be {needed}.")
+
+
+def _numbers(text: str | float) -> tuple[float, ...]:
+    """The numbers in "60x80" or "0,255"; none if any is malformed."""
+    try:
+        values = tuple(float(part) for part in re.split(r"[xX×,]", str(text)))
+    except ValueError:
+        return ()
+    return values if all(map(math.isfinite, values)) else ()
+
+
+DEFAULTS = DataOptions()

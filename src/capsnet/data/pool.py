@@ -1,0 +1,95 @@
+"""Every sample of a data set, decoded, labelled and split. Nothing here needs PyTorch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from capsnet.data.decoding import Decoded, decode
+from capsnet.data.intensity import with_range
+from capsnet.data.labels import Labels
+from capsnet.data.source import Request, Source
+from capsnet.data.splits import Splitter
+from capsnet.data.store import Array, Store
+from capsnet.data.words import SPLITS, counted, some
+from capsnet.errors import CapsnetError
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What the Samples of one data set share; each of them is a list of rows."""
+
+    store: Store
+    fingerprints: Array
+    names: Sequence[str]
+    targets: Array | None = None
+    groups: Sequence[str] | None = None
+    overlaps: Callable[[Array], tuple[Array, Array]] | None = None
+
+    @classmethod
+    def of(cls, source: Source, decoded: Decoded, labels: Labels | None) -> "Pool":
+        targets = labels.targets if labels else None
+        return cls(decoded.store, decoded.fingerprints, source.names, targets, source.groups, source.overlaps)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A source made ready for training."""
+
+    origin: str
+    source: Source
+    decoded: Decoded
+    labels: Labels
+    splitter: Splitter
+    splits: dict[str, Array]
+    supplied: tuple[str, ...]  # the splits that the source itself has
+
+
+def prepare(source: Source, request: Request, origin: str) -> Prepared:
+    labels = labels_of(source, origin).as_task(request.options.task, origin)
+    check_classes(labels, slice(None), origin)
+    decoded = decode(source, request, origin)
+    labels = labels.without_empty_classes(decoded.rows)
+    check_classes(labels, decoded.rows, origin)
+    given = supplied_splits(source, decoded.rows)
+    if "train" not in given:
+        if len(given) > 1:
+            raise CapsnetError(f"{origin} has {' and '.join(given)} splits but no train split. Add one, or rename one.")
+        if "all" not in given:
+            note = f"{origin} has only a {next(iter(given))} split, so training takes its samples from that."
+            source = replace(source, warnings=[*source.warnings, note])
+    splitter = Splitter.of(labels.targets, decoded.fingerprints, source.groups)
+    start = given if "train" in given else {"train": decoded.rows}
+    check_classes(labels, start["train"], f"The train split of {origin}")
+    splits = splitter.complete(start, request.options, request.seed, origin)
+    decoded.rescale(with_range(decoded.preprocessing, decoded.extremes[splits["train"]], request.options, origin))
+    return Prepared(origin, source, decoded, labels, splitter, splits, tuple(start))
+
+
+def labels_of(source: Source, origin: str) -> Labels:
+    if source.labels is None:
+        raise CapsnetError(
+            f"{origin} ({source.format}) has {counted(len(source.items), 'sample')} but no labels. Put each class in a "
+            "folder of its own, or give a table with a label column, or arrays of samples and labels."
+        )
+    return source.labels
+
+
+def supplied_splits(source: Source, rows: Array) -> dict[str, Array]:
+    if source.splits is None:
+        return {"all": rows}
+    splits = {name: rows[source.splits[rows] == name] for name in SPLITS}
+    return {name: members for name, members in splits.items() if len(members)}
+
+
+def check_classes(labels: Labels, rows: Array | slice, origin: str) -> None:
+    counts, samples = labels.counts(rows), len(labels.targets[rows])
+    present = [labels.classes[index] for index in np.flatnonzero(counts)]
+    if samples and len(present) < 2:
+        found = f"only one class, {some(present)}" if present else "no label on any sample"
+        raise CapsnetError(f"{origin} has {found}. Training needs samples of at least two classes.")
+    if samples > 2 and labels.task == "single-label" and counts.max() == 1:
+        raise CapsnetError(
+            f"{origin} has {samples:,} samples, each in a class of its own ({some(present, 3)}). "
+            "A class needs several samples: check that the labels are the right ones."
+        )

@@ -1,0 +1,111 @@
+"""Stratified, seeded splits that keep duplicates and groups together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from capsnet.data.options import DataOptions
+from capsnet.data.store import Array
+from capsnet.errors import CapsnetError
+
+_DEFAULTS = {"val": (0.1, 5_000), "test": (0.15, 10_000)}  # share, and the most samples
+_ENOUGH_TO_SHARE = 5  # a class with this many units appears in every split
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Divides rows. A unit is a set of rows that must stay together."""
+
+    units: Array  # each row's unit
+    strata: Array  # each row's class, numbered from the rarest
+
+    @classmethod
+    def of(cls, targets: Array, fingerprints: Array, groups: Sequence[str] | None) -> "Splitter":
+        units = np.unique(fingerprints, return_inverse=True)[1]
+        if groups is not None:
+            units = _joined(units, np.unique(np.array(groups, object), return_inverse=True)[1])
+        counts = np.bincount(targets) if targets.ndim == 1 else targets.sum(axis=0)
+        order = np.argsort(counts, kind="stable")
+        if targets.ndim == 1:
+            return cls(units, np.argsort(order)[targets])
+        # A sample with several labels counts under its rarest, which is the one most at risk of missing from a split.
+        return cls(units, np.where(targets.any(axis=1), targets[:, order].argmax(axis=1), len(order)))
+
+    def complete(self, given: dict[str, Array], options: DataOptions, seed: int, origin: object) -> dict[str, Array]:
+        """Add the splits that are missing, taking their rows from "train"."""
+        splits, total = dict(given), len(given["train"])
+        for name, fraction in (("test", options.test_fraction), ("val", options.val_fraction)):
+            if name in splits or fraction == 0:
+                continue
+            share, most = _DEFAULTS[name]
+            count = min(share * total, most) if fraction is None else fraction * total
+            splits["train"], splits[name] = self.hold_out(splits["train"], count, generator(seed, name))
+            if not len(splits[name]):
+                spare = ", or pass --test-fraction 0" if "test" not in given and options.test_fraction != 0 else ""
+                raise CapsnetError(
+                    f"{origin} has too few samples to hold out a {name} split: {total:,} in "
+                    f"{len(np.unique(self.units[given['train']])):,} distinct sample(s) or group(s). Add more{spare}."
+                )
+        return {name: splits[name] for name in ("train", "val", "test") if name in splits}
+
+    def hold_out(self, rows: Array, count: float, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The rows kept and about `count` rows held out. Every class keeps at least one unit."""
+        unit_of_row, sizes, strata = self._shuffled_units(rows, rng)
+        held, owed = np.zeros(len(sizes), bool), 0.0
+        for members in strata:
+            owed += sizes[members].sum() * count / len(rows)  # what rounding leaves over passes to the next class
+            wanted = int(np.searchsorted(np.cumsum(sizes[members]) - sizes[members] / 2, owed, side="right"))
+            if not wanted and len(members) >= _ENOUGH_TO_SHARE:
+                members, wanted = members[np.argsort(sizes[members], kind="stable")], 1
+            taken = members[: min(wanted, len(members) - 1)]
+            held[taken] = True
+            owed = max(owed - sizes[taken].sum(), -0.5)
+        largest = max(strata, key=len)
+        if not held.any() and len(largest) > 1:
+            held[largest[sizes[largest].argmin()]] = True
+        return rows[~held[unit_of_row]], rows[held[unit_of_row]]
+
+    def folds(self, rows: Array, k: int, rng: np.random.Generator) -> Array:
+        """Each row's fold. Units go, largest first, to the fold that has least of their class."""
+        unit_of_row, sizes, strata = self._shuffled_units(rows, rng)
+        if not 2 <= k <= len(sizes):
+            raise CapsnetError(
+                f"Cannot make {k} folds of {len(sizes):,} distinct samples or groups. Ask for 2 to {len(sizes):,}."
+            )
+        fold_of_unit, totals = np.empty(len(sizes), np.int64), [0] * k
+        for members in strata:
+            of_class = [0] * k
+            for unit in members[np.argsort(-sizes[members], kind="stable")].tolist():
+                fold = fold_of_unit[unit] = min(zip(of_class, totals, range(k), strict=True))[2]
+                of_class[fold] += int(sizes[unit])
+                totals[fold] += int(sizes[unit])
+        return fold_of_unit[unit_of_row]
+
+    def _shuffled_units(self, rows: Array, rng: np.random.Generator) -> tuple[Array, Array, list[Array]]:
+        """Each row's unit, each unit's size, and the shuffled units of each stratum."""
+        _, first, unit_of_row, sizes = np.unique(
+            self.units[rows], return_index=True, return_inverse=True, return_counts=True
+        )
+        stratum = np.full(len(sizes), self.strata.max())
+        np.minimum.at(stratum, unit_of_row, self.strata[rows])
+        # Starting from the order of the rows, not of their hashes, gives the same split at any --size.
+        order = rng.permutation(np.argsort(first))
+        order = order[np.argsort(stratum[order], kind="stable")]
+        return unit_of_row, sizes, np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1)
+
+
+def generator(seed: int, purpose: str) -> np.random.Generator:
+    """An independent stream of random numbers for each purpose."""
+    return np.random.default_rng([int(seed) % 2**64, *purpose.encode()])
+
+
+def _joined(first: Array, second: Array) -> Array:
+    """The connected components of rows that share either key."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    offset = first.max() + 1
+    size = offset + second.max() + 1
+    graph = coo_array((np.ones(len(first), bool), (first, second + offset)), shape=(size, size))
+    return connected_components(graph, directed=False)[1][first]

@@ -1,0 +1,45 @@
+"""Small helpers for names and messages."""
+
+import re
+from collections.abc import Iterable
+
+SPLITS = ("train", "val", "test")
+_SPELLINGS = {
+    "train": ("train", "training", "trainset", "trn"),
+    "val": ("val", "valid", "validation", "validate", "validating", "dev", "valset"),
+    "test": ("test", "testing", "testset", "t10k", "tst", "holdout"),
+}
+_SPLIT_OF = {word: split for split, spellings in _SPELLINGS.items() for word in spellings}
+_FILLERS = {"set", "data", "dataset", "images", "imgs", "split", "seg"}
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold())
+
+
+def split_named(name: str) -> str | None:
+    """The split that a whole name stands for: "Training", "valid", "test_set"."""
+    words = [word for word in words_of(name) if word not in _FILLERS]
+    return _SPLIT_OF.get(words[0]) if len(words) == 1 else None
+
+
+def split_mentioned(name: str) -> str | None:
+    """The last split that a longer name mentions: "ECG200_TRAIN", "x_test"."""
+    return next((_SPLIT_OF[word] for word in reversed(words_of(name)) if word in _SPLIT_OF), None)
+
+
+def natural_key(name: object) -> tuple[list[str | int], str]:
+    """Sorts "class2" before "class10"."""
+    parts = re.split(r"([0-9]{1,18})", str(name).casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(name)
+
+
+def some(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(f"{name:.80}" for name in listed[:most]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
