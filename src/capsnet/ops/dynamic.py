@@ -7,9 +7,11 @@ from capsnet.ops import factored, reference
 from capsnet.ops.call import Backend, Call
 from capsnet.ops.checks import check_operand, check_votes, is_exporting
 from capsnet.ops.cpu import routing as cpu
+from capsnet.ops.triton import backend as triton
 
 # Fastest first: `auto` takes the first that can serve the call and prefers to.
 BACKENDS = {
+    "triton": triton.BACKEND,
     "cpu": cpu.BACKEND,
     "factored": Backend(factored.route),
     "reference": Backend(reference.route),

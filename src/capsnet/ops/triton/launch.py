@@ -1,0 +1,118 @@
+"""The order of the launches, and their buffers. Nothing here waits for the card or outlives a call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.errors import TritonError
+
+from capsnet.errors import CapsnetError
+from capsnet.ops.call import Call
+from capsnet.ops.triton import finish, sweeps
+from capsnet.ops.triton.tiling import Tile, ceil_div, choose_tiles, count_copies, count_splits
+from capsnet.ops.triton.weight_gradient import weight_backward
+
+
+class State(NamedTuple):
+    """What the backward pass needs beside the inputs, for each of R passes."""
+
+    sums: Tensor  # (R, B, J, E), before the squash
+    totals: Tensor  # (R, B, J, E), the outputs up to and including this pass, added up
+    log_norms: Tensor  # (R, B, I). Without a prior the first pass needs none, and there are R − 1.
+
+
+class _Layer:
+    """One call's sizes and tiles, and the launches that the two directions share."""
+
+    def __init__(self, call: Call, state: State, exact: bool) -> None:
+        self.inputs = call.u.contiguous(), call.weight.contiguous(), _contiguous(call.prior)
+        self.state = state
+        self.batch, self.children, _ = call.u.shape
+        self.types, self.parents, parent_dim, child_dim = call.weight.shape
+        self.sizes = self.batch, self.children, self.types, self.parents, int(call.leaky)
+        self.tile, self.weight_tile = choose_tiles(child_dim, parent_dim, exact)
+        self.groups, steps = ceil_div(self.batch, self.tile.samples), ceil_div(self.children, self.tile.children)
+        self.child_programs = self.groups * steps
+        self.splits = count_splits(self.groups * self.parents, steps)
+        self.partials = call.u.new_empty(self.splits, self.batch, self.parents, parent_dim)
+
+    def of_pass(self, by_child: Tensor, r: int) -> Tensor | None:
+        """Pass r's part of a tensor that is laid out as `log_norms`."""
+        index = r - (len(self.state.sums) - len(by_child))
+        return by_child[index] if index >= 0 else None
+
+    def logits(self, r: int) -> tuple[Tensor | None, ...]:
+        """The tensors from which a kernel recomputes pass r's couplings."""
+        return *self.inputs, self.state.totals[r - 1] if r else None, self.of_pass(self.state.log_norms, r)
+
+    def sweep_children(self, kernel: Any, *arguments: object) -> None:
+        _launch(kernel, self.child_programs, self.tile, *arguments)
+
+    def sum_votes(self, *tensors: Tensor | None) -> None:
+        programs = self.splits * self.groups * self.parents
+        _launch(sweeps.sum_votes, programs, self.tile, *tensors, self.partials, *self.sizes, self.splits)
+
+    def finish(self, kernel: Any, partials: Tensor, *tensors: Tensor | None) -> None:
+        programs = ceil_div(self.batch * self.parents, self.tile.capsules)
+        _launch(kernel, programs, self.tile, partials, *tensors, self.batch, self.parents, len(partials))
+
+
+def _launch(kernel: Any, programs: int, tile: Tile, *arguments: object) -> None:
+    try:
+        kernel[(programs,)](*arguments, tile, num_warps=tile.warps, num_stages=2, enable_fp_fusion=True)
+    except TritonError as error:
+        raise CapsnetError(
+            f"Triton cannot build the routing kernel {kernel.__name__} for this card: {error}. Use backend='factored'."
+        ) from error
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def forward(call: Call, exact: bool, parents: Tensor, state: State) -> None:
+    """Fill `parents` and `state`."""
+    layer, bias = _Layer(call, state, exact), _contiguous(call.bias)
+    for r in range(call.iterations):
+        *_, earlier, log_norms = logits = layer.logits(r)
+        if log_norms is not None:
+            layer.sweep_children(sweeps.normalise, *logits, *layer.sizes)
+        layer.sum_votes(*logits, None, None)
+        layer.finish(finish.squash_forward, layer.partials, bias, earlier, state.sums[r], state.totals[r], parents)
+
+
+def backward(call: Call, exact: bool, grad: Tensor, state: State, wanted: list[bool]) -> list[Tensor]:
+    """The gradients of u, the weight, the prior and the bias. One that is not wanted is empty."""
+    layer, last = _Layer(call, state, exact), call.iterations - 1
+    detach = call.detach_agreement and last > 0
+    first = last if detach else 0
+    grad_u = call.u.new_empty(call.u.shape)
+    grad_totals, grad_sums = torch.empty_like(state.sums), torch.empty_like(state.sums)
+    mean_grads = torch.empty_like(state.log_norms)
+    for r in range(last, first - 1, -1):
+        # The last output is the result. An earlier one reaches it through the logits of every later pass.
+        partials = grad.contiguous()[None] if r == last else layer.partials
+        later = grad_totals[r + 1] if r + 1 < last else None
+        layer.finish(finish.squash_backward, partials, later, state.sums[r], grad_totals[r], grad_sums[r])
+        tensors = *layer.logits(r), grad_sums[r], layer.of_pass(mean_grads, r)
+        layer.sweep_children(sweeps.children_backward, *tensors, grad_u, *layer.sizes, int(r < last), detach)
+        if r > first:
+            layer.sum_votes(*tensors)
+    by_weight = _weight_gradients(layer, grad_sums, mean_grads, detach) if wanted[1] or wanted[2] else (grad, grad)
+    grad_bias = grad_sums[first:].sum((0, 1)) if wanted[3] else grad
+    grads = grad_u, *by_weight, grad_bias
+    return [x if wants else grad.new_empty(0) for x, wants in zip(grads, wanted, strict=True)]
+
+
+def _weight_gradients(layer: _Layer, grad_sums: Tensor, mean_grads: Tensor, detach: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of the weight and the prior."""
+    (_, weight, prior), state, tile = layer.inputs, layer.state, layer.weight_tile
+    copies = count_copies(layer.types, layer.children // layer.types, layer.parents, tile)
+    grad_weight = weight.new_empty(copies, *weight.shape)
+    grad_prior = weight.new_empty(0 if prior is None else prior.shape)
+    _launch(
+        weight_backward, ceil_div(copies * layer.types, tile.children) * layer.parents, tile,
+        *layer.inputs, state.totals, state.log_norms, grad_sums, mean_grads, grad_weight, grad_prior,
+        *layer.sizes, copies, len(grad_sums), detach,
+    )  # fmt: skip
+    return grad_weight.sum(0) if copies > 1 else grad_weight[0], grad_prior
