@@ -10,8 +10,7 @@ from capsnet.ops import factored
 from capsnet.ops.call import Backend, Call
 from capsnet.ops.checks import is_autocasting, is_exporting
 from capsnet.ops.derivatives import is_transformed, register_derivatives
-from capsnet.ops.triton import selfcheck
-from capsnet.ops.triton.tiling import MAX_CHILD_DIM, MAX_PARENT_DIM
+from capsnet.ops.triton import selfcheck, tiling
 
 _INSTALLED = find_spec("triton") is not None
 
@@ -39,11 +38,8 @@ def refusal(call: Call) -> str | None:
         return "its kernels cannot be exported"
     if call.dtype == torch.float64:
         return "it computes in float32, and these tensors are float64"
-    if child_dim > MAX_CHILD_DIM or parent_dim > MAX_PARENT_DIM:
-        return (
-            f"it takes children of up to {MAX_CHILD_DIM} numbers and parents of up to {MAX_PARENT_DIM}, "
-            f"and these have {child_dim} and {parent_dim}"
-        )
+    if not tiling.fits(child_dim, parent_dim):
+        return f"it needs (D, E) within one of {tiling.LARGEST}, and they are ({child_dim}, {parent_dim})"
     sizes = [u.numel(), call.weight.numel(), u.shape[1] * parents]
     sizes += [call.iterations * u.shape[0] * u.shape[1], call.iterations * u.shape[0] * parents * parent_dim]
     for size in sizes:

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
-# Beyond these a tile no longer fits in registers.
-MAX_CHILD_DIM, MAX_PARENT_DIM = 256, 64
+# The largest (D, E) that are served. Beyond them the compiler spills registers by the hundred.
+LARGEST = ((256, 16), (128, 32), (64, 64))
 
 _PROGRAMS = 512  # about four for each multiprocessor of an A100 or H100
 
@@ -22,6 +22,10 @@ class Tile(NamedTuple):
     rows: int  # E, padded to a power of two that tl.dot accepts
     capsules: int  # parents that one program squashes
     warps: int
+
+
+def fits(child_dim: int, parent_dim: int) -> bool:
+    return any(child_dim <= most[0] and parent_dim <= most[1] for most in LARGEST)
 
 
 @cache
