@@ -1,10 +1,12 @@
 """The order of the launches, and their buffers. Nothing here waits for the card or outlives a call."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.errors import TritonError
+from triton.language import constexpr
 
 from capsnet.errors import CapsnetError
 from capsnet.ops.call import Call
@@ -59,11 +61,17 @@ class _Layer:
 
 def _launch(kernel: Any, programs: int, tile: Tile, *arguments: object) -> None:
     try:
-        kernel[(programs,)](*arguments, tile, num_warps=tile.warps, num_stages=2, enable_fp_fusion=True)
+        kernel[(programs,)](*arguments, _constants(tile), num_warps=tile.warps, num_stages=2, enable_fp_fusion=True)
     except TritonError as error:
         raise CapsnetError(
             f"Triton cannot build the routing kernel {kernel.__name__} for this card: {error}. Use backend='factored'."
         ) from error
+
+
+@cache
+def _constants(tile: Tile) -> Tile:
+    """Triton 3.6 and 3.7 take a field of a constant tuple for a constant only if it is marked as one itself."""
+    return Tile._make(map(constexpr, tile))
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
