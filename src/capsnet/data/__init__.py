@@ -7,20 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from capsnet.data.images import read_image
+    from capsnet.data.inspection import inspect_data
     from capsnet.data.labelled import LabelledData
     from capsnet.data.loading import load_data
     from capsnet.data.options import DataOptions
     from capsnet.data.preprocessing import Preprocessing
     from capsnet.data.samples import Samples
 
-__all__ = ["DataOptions", "LabelledData", "Preprocessing", "Samples", "load_data"]
+__all__ = ["DataOptions", "LabelledData", "Preprocessing", "Samples", "inspect_data", "load_data", "read_image"]
 
 _MODULES = {
     "DataOptions": "options",
     "LabelledData": "labelled",
     "Preprocessing": "preprocessing",
     "Samples": "samples",
+    "inspect_data": "inspection",
     "load_data": "loading",
+    "read_image": "images",
 }
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import numpy as np
+from numpy.lib import format as npy
 
 from capsnet.data.limits import check_unpacked_size, memory_budget
 from capsnet.data.options import DataOptions
@@ -65,3 +67,30 @@ def read_array(
     if stream.read(1):  # reading to the end also makes gzip and zip verify their checksums
         raise damaged(name, f"more than the {format_shape(shape)} values that its header promises follow")
     return store.array.reshape(shape)
+
+
+def read_npy(path: Path) -> Array:
+    """The file mapped, not loaded."""
+    with path.open("rb") as file:
+        shape, fortran, dtype = read_npy_header(file, path)
+        offset = file.tell()
+    if min(shape, default=1) <= 0 or not dtype.itemsize:
+        raise CapsnetError(f"{path} is empty: its shape is {shape}.")
+    try:
+        return np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
+    except (ValueError, OverflowError) as error:
+        raise damaged(path, "it holds fewer values than its header promises") from error
+
+
+def read_npy_header(stream: IO[bytes], name: object) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    try:
+        version = npy.read_magic(stream)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise damaged(name, "it does not start as a NumPy array does") from error
+    if dtype.hasobject:
+        raise CapsnetError(
+            f"{name} holds pickled Python objects, which could run code if loaded. "
+            "Save it as an array of numbers or strings, for instance with .astype(str)."
+        )
+    return shape, fortran, dtype

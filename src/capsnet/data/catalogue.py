@@ -18,9 +18,20 @@ from capsnet.data.labels import Labels
 from capsnet.data.source import Progress, Request, Source
 from capsnet.errors import CapsnetError
 
-__all__ = ["DownloadError", "is_at_hand", "knows", "missing", "names", "read", "supplied_folder"]
+__all__ = [
+    "DownloadError",
+    "canonical",
+    "generated_from",
+    "is_at_hand",
+    "knows",
+    "missing",
+    "names",
+    "read",
+    "supplied_folder",
+]
 
-BUILT_IN = ("digits",)  # each is the function of that name in the module of that name in `generated`
+BUILT_IN = ("digits", "solids")  # each is a function in the module of the same name in `generated`
+GENERATORS = ("multi", "affine")  # modules there that make a set from another, asked for as PREFIX:NAME_OR_PATH
 _ALIASES = {
     "cifar-10": "cifar10",
     "cifar-100": "cifar100",
@@ -56,18 +67,26 @@ def entries() -> dict[str, Entry]:
 
 
 def names() -> list[str]:
-    return [*BUILT_IN, *entries()]
+    return [*BUILT_IN, *entries(), "multimnist"]
 
 
 def knows(name: str) -> bool:
-    return _canonical(name) in names()
+    return canonical(name) in names() or generated_from(name) is not None
+
+
+def generated_from(name: str) -> tuple[str, str] | None:
+    """("multi", "mnist") for multi:mnist."""
+    prefix, _, base = ("multi:mnist" if canonical(name) == "multimnist" else name).partition(":")
+    return (prefix, base) if prefix in GENERATORS and base else None
 
 
 def is_at_hand(name: str) -> bool:
     """Whether the set can be loaded without a download."""
-    name = _canonical(name)
-    if name not in entries():
-        return name in BUILT_IN or supplied_folder(name) is not None
+    if generated := generated_from(name):
+        return is_at_hand(generated[1])
+    if canonical(name) not in entries():
+        return canonical(name) in BUILT_IN or supplied_folder(name) is not None or Path(name).exists()
+    name = canonical(name)
     entry = entries()[name]
     return _supplied(name) is not None or not _absent(entry, cache_folder() / entry.folder)
 
@@ -86,7 +105,7 @@ def missing(source: object) -> CapsnetError:
 
 
 def read(name: str, request: Request, stack: ExitStack) -> Source:
-    name = _canonical(name)
+    name = canonical(name)
     if name in BUILT_IN:
         return getattr(import_module(f"capsnet.data.generated.{name}"), name)()
     entry = entries()[name]
@@ -99,7 +118,7 @@ def read(name: str, request: Request, stack: ExitStack) -> Source:
     return replace(source, labels=labels, notes=notes, mirror=entry.mirror, size=entry.size)
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     name = name.lower().replace("_", "-")
     return _ALIASES.get(name, name)
 

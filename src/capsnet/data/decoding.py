@@ -15,9 +15,10 @@ from capsnet.data.intensity import Seen
 from capsnet.data.layout import Layout, choose_layout, match_layout, shape_error
 from capsnet.data.limits import memory_budget
 from capsnet.data.preprocessing import Preprocessing
-from capsnet.data.raw import Header, Raw, UnreadableError, depth_of
+from capsnet.data.raw import Header, Raw, UnreadableError
 from capsnet.data.source import Arrays, Request, Source
 from capsnet.data.store import Array, Store, chunks, new_store, spans
+from capsnet.data.words import counted
 from capsnet.errors import CapsnetError
 
 _NOT_FINITE = "holds NaN or infinite values"
@@ -81,12 +82,17 @@ def decode(source: Source, request: Request, origin: object) -> Decoded:
     return Decoded(preprocessing, store, fingerprints, extremes, walk.unreadable, headers, doubts)
 
 
-def list_unreadable(source: Source, unreadable: dict[int, str]) -> list[str]:
+def unreadable_warnings(source: Source, decoded: Decoded) -> list[str]:
+    listing = "".join(f"\n  {line}" for line in _list_unreadable(source, decoded.unreadable))
+    return [f"Left out {counted(len(decoded.unreadable), 'unreadable sample')}:{listing}"] if listing else []
+
+
+def _list_unreadable(source: Source, unreadable: dict[int, str]) -> list[str]:
     return [f"{source.names[row]}: {cause}" for row, cause in sorted(unreadable.items())]
 
 
 def _unreadable_error(source: Source, unreadable: dict[int, str], origin: object) -> CapsnetError:
-    lines = list_unreadable(source, unreadable)
+    lines = _list_unreadable(source, unreadable)
     if len(source.items) == 1:
         return CapsnetError(f"Cannot use {lines[0]}.")
     if isinstance(source.items, Arrays) and len(lines) > 20:  # rows of one array need no roll call, unlike files
@@ -103,6 +109,11 @@ def _is_finite(batch: Array) -> Array:
         return np.ones(len(batch), bool)
     within = np.isfinite(batch) if batch.dtype.itemsize <= 4 else np.abs(batch) <= _LARGEST
     return np.asarray(within.all(axis=tuple(range(1, batch.ndim))))
+
+
+def _holds_bytes(values: Array) -> bool:
+    in_range = values.min() >= 0 and values.max() <= 255
+    return bool(in_range and (values.dtype.kind != "f" or (values == np.rint(values)).all()))
 
 
 class _Walk:
@@ -156,11 +167,13 @@ class _ArrayWalk(_Walk):
                     raise CapsnetError(f"Each sample of {self.origin} has {error}.") from error
 
     def _depth(self, block: Array) -> str:
-        """Pixels are often held in wider integers than they need."""
-        widened = block.dtype.kind == "i" and len(self.layout.arranged_shape) > 2
-        if widened and all(chunk.min() >= 0 and chunk.max() <= 255 for chunk in chunks(block)):
-            return "uint8"
-        return depth_of(block.dtype)
+        """Pixels are often held in a wider type than they need. Masks of 0 and 1 need more levels to be resized."""
+        if block.dtype != np.uint8:
+            is_signal = len(self.layout.arranged_shape) == 2
+            if is_signal or block.dtype.name == "uint16" or not all(map(_holds_bytes, chunks(block))):
+                return "uint16" if block.dtype.name == "uint16" else "float"
+        least = 1 if block.dtype.kind in "iu" else 127
+        return "uint8" if any(chunk.max() > least for chunk in chunks(block)) else "float"
 
 
 class _SingleWalk(_Walk):
@@ -201,7 +214,8 @@ class _SingleWalk(_Walk):
             raw = Raw(self.layout_of(raw[None], stated).arrange(raw[None])[0])
         if not _is_finite(raw.values[None])[0]:
             raise UnreadableError(_NOT_FINITE)
-        if self.request.model and not raw.is_picture_file:
+        model = self.request.model
+        if model and not (raw.is_picture_file and (model.depth == "uint8" or model.depth != raw.header.depth)):
             self.seen.add(raw.values)
         return raw
 

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
-from capsnet.data.decoding import list_unreadable
+from capsnet.data.decoding import unreadable_warnings
 from capsnet.data.pool import Prepared
 from capsnet.data.store import Array, DiskStore
 from capsnet.data.words import counted, some
@@ -36,10 +36,7 @@ def describe(data: Prepared) -> list[str]:
 
 
 def find_warnings(data: Prepared) -> list[str]:
-    warnings = list(data.source.warnings)
-    if unreadable := list_unreadable(data.source, data.decoded.unreadable):
-        listing = "".join(f"\n  {line}" for line in unreadable)
-        warnings.append(f"Left out {counted(len(unreadable), 'unreadable sample')}:{listing}")
+    warnings = data.source.warnings + unreadable_warnings(data.source, data.decoded)
     if len({header.depth for header in data.decoded.headers if header.is_picture_file}) > 1:
         warnings.append("The pictures have different bit depths, so each was scaled to 8 bits by its own.")
     return warnings + _duplicates(data) + _leaks(data) + _class_sizes(data)

@@ -101,5 +101,11 @@ def _depth(headers: list[Header]) -> str:
     depths = {header.depth for header in headers}
     if len(depths) == 1:
         return depths.pop()
+    pictures = any(header.is_picture_file for header in headers)
+    if pictures and any(not header.is_picture_file and header.depth != "uint8" for header in headers):
+        raise CapsnetError(
+            "The samples mix picture files with DICOM, NIfTI or NumPy files, whose values are on another scale. "
+            "Convert them to one format."
+        )
     # Picture files of several depths share no unit, so each is brought to 8 bits. Other values keep their own.
-    return "uint8" if any(header.is_picture_file for header in headers) else "float"
+    return "uint8" if pictures else "float"

@@ -14,7 +14,7 @@ def with_range(geometry: Preprocessing, extremes: Array, options: DataOptions, o
     """Complete a preprocessing from the lowest and highest value of each training sample, (N, 2)."""
     low, high = float(extremes[:, 0].min()), float(extremes[:, 1].max())
     if low == high:
-        raise CapsnetError(f"Every training value in {origin} is {low:g}, which leaves nothing to learn from.")
+        raise CapsnetError(f"Every value in {origin} is {low:g}, so there is nothing to learn.")
     if fixed := options.fixed_range:
         if high <= fixed[0] or low >= fixed[1]:
             raise CapsnetError(

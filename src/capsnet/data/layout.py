@@ -74,7 +74,8 @@ def match_layout(
         axes = min(kinds, key=len)
         return Layout(axes + "C", (*size, channels)) if model.channels_last else Layout("C" + axes, known[0])
     if model.source_shape is None:  # the model learnt from many sizes, so any size will do
-        return next((layout for layout in fitting if layout.arranged_shape[0] == model.shape[0]), None)
+        shapes = {layout: layout.arranged_shape for layout in fitting}
+        return next((k for k, (c, *size) in shapes.items() if c == model.shape[0] and min(size) > _FEW_CHANNELS), None)
     return None
 
 

@@ -20,9 +20,8 @@ def load_data(
 
     `progress`, if given, is called with a label, the amount done and the total.
     """
-    request = Request(options, progress, seed)
-    with open_source(source, request) as (found, origin):
-        return LabelledData._of(prepare(found, request, origin), options)
+    with open_source(source, Request(options, progress, seed)) as (found, request, origin):
+        return LabelledData._of(prepare(found, request, origin), request.options)
 
 
 def load_for_evaluation(
@@ -35,8 +34,7 @@ def load_for_evaluation(
     progress: Progress | None = None,
 ) -> dict[str, Samples]:
     """A source's own splits, or "all", preprocessed as a model's training data was, with classes matched by name."""
-    request = Request(options, progress, model=preprocessing)
-    with open_source(source, request) as (found, origin):
+    with open_source(source, Request(options, progress, model=preprocessing)) as (found, request, origin):
         labels = labels_of(found, origin).as_task(task, origin).matched_to(classes, origin)
         decoded = decode(found, request, origin)
     decoded.rescale(preprocessing)

@@ -56,6 +56,8 @@ class DataOptions:
     """Share held out for validation when the data has no such split (0.1, at most 5,000 samples)."""
     test_fraction: float | None = None
     """Share held out for testing when the data has no such split (0.15, at most 10,000 samples); 0 for none."""
+    copies: int | None = None
+    """Training samples that multi: (2) and affine: (1) generate from each picture."""
     skip_unreadable: bool = False
     """Leave out unreadable files and samples with missing values, instead of stopping."""
     memory_limit: float | None = None
@@ -72,6 +74,7 @@ class DataOptions:
         if self.decimal not in (None, "point", "comma"):
             raise unknown_name("decimal mark", self.decimal, ("point", "comma"))
         self._require("channels", self.channels is None or self.channels >= 1, "1 or more")
+        self._require("copies", self.copies is None or 1 <= self.copies <= 1000, "from 1 to 1000")
         self._require("val_fraction", self.val_fraction is None or 0 < self.val_fraction < 1, "above 0 and below 1")
         self._require(
             "test_fraction", self.test_fraction is None or 0 <= self.test_fraction < 1, "0 or more and below 1"

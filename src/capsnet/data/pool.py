@@ -1,14 +1,16 @@
 """Every sample of a data set, decoded, labelled and split. Nothing here needs PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from capsnet.data.decoding import Decoded, decode
+from capsnet.data.decoding import Decoded, decode, unreadable_warnings
 from capsnet.data.intensity import with_range
 from capsnet.data.labels import Labels
-from capsnet.data.source import Request, Source
+from capsnet.data.preprocessing import Preprocessing
+from capsnet.data.source import Overlaps, Request, Source
 from capsnet.data.splits import Splitter
 from capsnet.data.store import Array, Store
 from capsnet.data.words import SPLITS, counted, some
@@ -24,12 +26,21 @@ class Pool:
     names: Sequence[str]
     targets: Array | None = None
     groups: Sequence[str] | None = None
-    overlaps: Callable[[Array], tuple[Array, Array]] | None = None
+    overlaps: Overlaps | None = None
+    warnings: Sequence[str] = ()
 
     @classmethod
     def of(cls, source: Source, decoded: Decoded, labels: Labels | None) -> "Pool":
         targets = labels.targets if labels else None
-        return cls(decoded.store, decoded.fingerprints, source.names, targets, source.groups, source.overlaps)
+        overlaps = partial(_fitted_overlaps, source.overlaps, decoded.preprocessing) if source.overlaps else None
+        warnings = source.warnings + unreadable_warnings(source, decoded)
+        return cls(decoded.store, decoded.fingerprints, source.names, targets, source.groups, overlaps, warnings)
+
+
+def _fitted_overlaps(overlaps: Overlaps, preprocessing: Preprocessing, rows: Array) -> tuple[Array, Array]:
+    pictures, classes = overlaps(rows)
+    fitted = preprocessing.rescale(preprocessing.fit_batch(pictures.reshape(-1, *pictures.shape[2:])))
+    return fitted.reshape(len(rows), 2, *preprocessing.shape), classes
 
 
 @dataclass(frozen=True)

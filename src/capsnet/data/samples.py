@@ -79,6 +79,11 @@ class Samples:
         return self._pool.fingerprints[self._rows]
 
     @property
+    def warnings(self) -> Sequence[str]:
+        """What was left out while the source was read."""
+        return self._pool.warnings
+
+    @property
     def has_sources(self) -> bool:
         """Whether these are generated overlaps, so that `sources` works."""
         return self._pool.overlaps is not None

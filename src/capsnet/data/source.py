@@ -14,6 +14,7 @@ from capsnet.data.words import SPLITS
 from capsnet.errors import CapsnetError, format_shape
 
 Progress = Callable[[str, int, int], object]
+Overlaps = Callable[[Array], tuple[Array, Array]]  # rows -> the two pictures in each, and their classes
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     mirror: bool = False
     size: tuple[int, ...] | None = None  # the size that the set is customarily used at
-    overlaps: Callable[[Array], tuple[Array, Array]] | None = None  # see Samples.sources
+    overlaps: Overlaps | None = None
 
 
 def from_arrays(

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +28,13 @@ def read(path: Path, request: Request) -> Source:
     folder = path if path.is_dir() else path.parent
     pairs: dict[str, dict[str, Path]] = {}
     for file in contents(folder)[0]:
-        if match := _NAME.fullmatch(file.name):
+        if (match := _NAME.fullmatch(file.name)) and fnmatch(file.name, request.members or "*"):
             pairs.setdefault(match["prefix"].lower(), {}).setdefault(match["role"].lower(), file)
     if path.is_file() and (match := _NAME.fullmatch(path.name)):
         prefix = match["prefix"].lower()
         pairs = {prefix: pairs.get(prefix, {}) | {match["role"].lower(): path}}
+    if not pairs:
+        raise CapsnetError(f"{folder} has no IDX files named {request.members}. Add them, or ask for another set.")
     splits = [split_mentioned(prefix) or "all" for prefix in pairs]
     if len(set(splits)) < len(splits) or ("all" in splits and len(splits) > 1):
         raise CapsnetError(

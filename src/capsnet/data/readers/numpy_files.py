@@ -1,16 +1,11 @@
 """NumPy's .npz and .npy files, with the names that MedMNIST, Keras and most people use."""
 
-import tokenize
 import zipfile
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import IO
 
-import numpy as np
-from numpy.lib import format as npy
-
-from capsnet.data.binary import DAMAGE, damaged, read_array
+from capsnet.data.binary import DAMAGE, damaged, read_array, read_npy, read_npy_header
 from capsnet.data.limits import check_unpacked_size
 from capsnet.data.listing import contents, files_at
 from capsnet.data.options import DataOptions
@@ -52,25 +47,12 @@ def read(path: Path, request: Request) -> Source:
     return from_arrays("NumPy arrays", parts, path, class_names=names)
 
 
-def read_npy(path: Path) -> Array:
-    """The file mapped, not loaded."""
-    with path.open("rb") as file:
-        shape, fortran, dtype = _header(file, path)
-        offset = file.tell()
-    if min(shape, default=1) <= 0 or not dtype.itemsize:
-        raise CapsnetError(f"{path} is empty: its shape is {shape}.")
-    try:
-        return np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
-    except (ValueError, OverflowError) as error:
-        raise damaged(path, "it holds fewer values than its header promises") from error
-
-
 def _npz(path: Path, options: DataOptions) -> dict[str, Callable[[], Array]]:
     def load(member: zipfile.ZipInfo) -> Array:
         name = f"{member.filename.removesuffix('.npy')!r} in {path}"
         try:
             with zipfile.ZipFile(path) as bundle, bundle.open(member) as stream:
-                shape, fortran, dtype = _header(stream, name)
+                shape, fortran, dtype = read_npy_header(stream, name)
                 array = read_array(stream, member.file_size, shape[::-1] if fortran else shape, dtype, name, options)
         except (*DAMAGE, NotImplementedError, RuntimeError) as error:
             raise damaged(path, error) from error
@@ -83,20 +65,6 @@ def _npz(path: Path, options: DataOptions) -> dict[str, Callable[[], Array]]:
         raise damaged(path, "it is not a whole .npz file") from error
     check_unpacked_size(path, sum(member.file_size for member in members), options)
     return {member.filename.removesuffix(".npy"): partial(load, member) for member in members}
-
-
-def _header(stream: IO[bytes], name: object) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    try:
-        version = npy.read_magic(stream)
-        shape, fortran, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(stream)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise damaged(name, "it does not start as a NumPy array does") from error
-    if dtype.hasobject:
-        raise CapsnetError(
-            f"{name} holds pickled Python objects, which could run code if loaded. "
-            "Save it as an array of numbers or strings, for instance with .astype(str)."
-        )
-    return shape, fortran, dtype
 
 
 def _with_suffix(folder: Path, suffix: str) -> list[Path]:

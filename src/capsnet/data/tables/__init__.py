@@ -1,0 +1,1 @@
+"""Text tables as people save them: of file names and labels, or of numbers."""

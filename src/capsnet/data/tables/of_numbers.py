@@ -1,0 +1,131 @@
+"""A table with a whole sample in each row: pixels as on Kaggle, or a signal as in the UCR archive."""
+
+import math
+import re
+from collections import Counter
+
+import numpy as np
+
+from capsnet.data.limits import memory_budget
+from capsnet.data.source import Arrays, Request
+from capsnet.data.store import Array, new_store
+from capsnet.data.tables import columns
+from capsnet.data.tables.numbers import MISSING, DecimalMark, is_number, parse_row
+from capsnet.data.tables.part import Part
+from capsnet.data.tables.table import Table
+from capsnet.data.tables.text import Row
+from capsnet.data.words import some
+from capsnet.errors import CapsnetError
+
+_PIXEL = re.compile(r"(pixel|pix|px)[-_ ]?\d[\d_]*|\d+x\d+", re.IGNORECASE)
+
+
+def read_numbers(table: Table, request: Request, label_place: int | None = None) -> Part:
+    """Two passes: one to count the rows and find the labels, one to parse the values into their store.
+
+    `label_place` is the label column of a table already read, whose columns this one shares.
+    """
+    options = request.options
+    split_at, group_at = columns.split_column(table, options), columns.group_column(table, options)
+    labels = columns.asked_labels(table, options)
+    if not options.label_column:
+        labels = columns.named_label(table, range(table.width))
+    ids = [column for column in _id_columns(table) if column not in labels]
+    taken = {split_at, group_at, *ids, *labels, *table.with_role("group"), *table.with_role("split")}
+    values = [column for column in range(table.width) if column not in taken]
+    if len(values) < 2:
+        raise CapsnetError(
+            f"{table.path} has neither a column of file names that can be found nor columns of numbers. Its first row "
+            f"is {some(table.head[0].cells)}. Put the files beside it, or pass --file-column."
+        )
+    kept: dict[int, list[str]] = {c: [] for c in (*taken, values[0], values[-1]) if c is not None}
+    mark, lines = DecimalMark(table.text, {"point": ".", "comma": ","}.get(options.decimal or "")), []
+    for row in table.rows():
+        lines.append(row.line)
+        mark.look_at(row.line, [] if mark.chosen else [row.cells[column] for column in values])
+        for column, cells in kept.items():
+            cells.append(row.cells[column])
+    if not (labels or options.label_column):
+        labels = [label_place] if label_place in kept else _unnamed_label(table, values, kept, request)  # type: ignore[list-item]
+        values = [column for column in values if column not in labels]
+    pixels = all(_PIXEL.fullmatch(table.title(column)) for column in values) and math.isqrt(len(values)) ** 2 == len(
+        values
+    )
+    block = _parse(table, values, len(lines), mark.settle(), request)
+    if pixels and not (options.layout or options.row_shape or request.model):
+        block = block.reshape(len(lines), -1, math.isqrt(len(values)))
+    splits = None
+    if split_at is not None and request.needs_labels:
+        places = (f"Line {line} of {table.path}" for line in lines)
+        splits = [columns.read_split(c, table.title(split_at), p) for c, p in zip(kept[split_at], places, strict=True)]
+    label_note = f"labels from {some(map(table.title, labels))}" if labels else "no labels"
+    return Part(
+        table,
+        Arrays([block], "HW" if block.ndim == 3 else None),
+        [f"{table.path.name}:{line}" for line in lines],
+        lines,
+        labels,
+        [[kept[column][row] for column in labels] for row in range(len(lines))],
+        splits,
+        None if group_at is None else kept[group_at],
+        [f"{table.path.name}: {len(values):,} values a row; {label_note}"],
+    )
+
+
+def _id_columns(table: Table) -> list[int]:
+    unnamed = [0] if table.header and not table.header[0] else []
+    empty = [c for c in range(table.width) if not (table.header and table.header[c]) and not any(table.first_cells(c))]
+    return table.with_role("id") + table.with_role("file") + unnamed + [c for c in empty if c == empty.index(c)]
+
+
+def _parse(table: Table, values: list[int], count: int, mark: str, request: Request) -> Array:
+    store = new_store((count, len(values)), np.float32, memory_budget(request.options))
+    together = slice(values[0], values[-1] + 1) if values[-1] - values[0] + 1 == len(values) else None
+    for index, (line, cells) in enumerate(table.rows()):
+        row = Row(line, cells[together] if together else [cells[column] for column in values])
+        with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
+            store.write(index, parse_row(row, mark, table.text)[None])
+        if index % 256 == 255 or index == count - 1:
+            request.report(f"Parsing {table.path.name}", index + 1, count)
+    return store.array
+
+
+def _unnamed_label(table: Table, values: list[int], kept: dict[int, list[str]], request: Request) -> list[int]:
+    """The first or the last column, whichever looks like classes."""
+    ends, model = [values[0], values[-1]], request.model
+    needed = {math.prod(shape) for shape in (model.source_shape, model.shape) if shape} if model else set()
+    if len(values) in needed:
+        return []
+    if table.header and not all(is_number(table.header[column]) for column in values):
+        # Values have names of one family, such as t0, t1, ...; a label stands out, and may be absent.
+        families = {column: re.sub(r"[\d.,]+", "", table.header[column]) for column in values}
+        usual, count = Counter(families.values()).most_common(1)[0]
+        odd = [column for column in ends if families[column] != usual]
+        if count == len(values) and (usual.lower() in ("pixel", "px", "pix") or not request.needs_labels) and not model:
+            return []
+        if count == len(values) - 1 and odd:
+            return odd
+    likely = [column for column in ends if _looks_like_labels(kept[column])]
+    if not likely and len(values) - 1 in needed:  # too few rows to show several classes
+        likely = [column for column in ends if all(map(_could_be_label, kept[column]))][:1]
+    ucr = re.search(r"_(TRAIN|TEST)$", table.path.stem) is not None
+    if len(likely) > 1 and not ucr:
+        raise CapsnetError(
+            f"Both the first and the last column of {table.path} look like labels. "
+            "Pass --label-column first or --label-column last."
+        )
+    return likely[:1] or (ends[:1] if ucr and all(map(_could_be_label, kept[ends[0]])) else [])
+
+
+def _could_be_label(cell: str) -> bool:
+    return not is_number(cell) or columns.whole(cell.replace("−", "-")).lstrip("+-").isdecimal()
+
+
+def _looks_like_labels(cells: list[str]) -> bool:
+    """Names, or whole numbers that recur without one swamping the rest, as a picture's blank corner does."""
+    counts = Counter(cell for cell in cells if cell.lower() not in MISSING)
+    if not counts or not all(map(_could_be_label, counts)):
+        return False
+    if 2 * sum(count for cell, count in counts.items() if not is_number(cell)) > len(cells):
+        return True
+    return 2 <= len(counts) <= max(2, min(len(cells) / 2, 200)) and max(counts.values()) <= 0.97 * len(cells)
