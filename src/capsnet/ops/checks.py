@@ -17,7 +17,7 @@ def describe(value: object) -> str:
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded for another runtime, which knows only plain torch operations."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def is_autocasting(device: torch.device) -> bool:

@@ -12,7 +12,7 @@ _MOST_BYTES_KEPT = 2**28  # by one name
 
 class _Buffers(threading.local):
     def __init__(self) -> None:
-        self.by_name: dict[tuple[str, torch.dtype], Tensor] = {}
+        self.by_name: dict[tuple[str, torch.dtype], tuple[Tensor, Tensor]] = {}  # a buffer, and its latest view
 
 
 _buffers = _Buffers()
@@ -24,14 +24,15 @@ def scratch(name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32)
     It must be neither returned to the user nor saved for a backward pass. Like `torch.empty`, it is filled with NaN
     under `torch.use_deterministic_algorithms`, which is how tests show that nothing is read before it is written.
     """
-    count = math.prod(shape)
-    buffer = _buffers.by_name.get((name, dtype))
-    if buffer is None or buffer.numel() < count:
+    buffer, view = _buffers.by_name.get((name, dtype), (None, None))
+    if view is None or view.shape != shape:
+        count = math.prod(shape)
         with torch.inference_mode(False):  # an inference tensor could not be written to by later calls
-            buffer = torch.empty(count, dtype=dtype, device="cpu")
+            if buffer is None or buffer.numel() < count:
+                buffer = torch.empty(count, dtype=dtype, device="cpu")
+            view = buffer[:count].view(shape)
         if buffer.nbytes <= _MOST_BYTES_KEPT:
-            _buffers.by_name[name, dtype] = buffer
-    view = buffer[:count].view(shape)
+            _buffers.by_name[name, dtype] = buffer, view
     if torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory():
         view.fill_(math.nan)
     return view

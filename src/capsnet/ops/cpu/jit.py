@@ -13,6 +13,7 @@ bounds: the caller answers for the layout. Parts may run in any order and on any
 
 import hashlib
 import pickle
+from array import array
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,7 @@ from typing import Any, TypeVar, cast
 import numba
 import torch
 from numba import types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from capsnet.ops.cpu.threads import MAX_ARGUMENTS, run_parts
@@ -30,7 +32,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Fused multiply-adds, but no freedom to reorder sums or to assume that numbers are finite.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
-_ARGUMENT_TYPES = {
+_TYPES = {
     None: types.int64,
     torch.float32: types.CPointer(types.float32),
     torch.float64: types.CPointer(types.float64),
@@ -41,6 +43,17 @@ _ARGUMENT_TYPES = {
 def subroutine(function: _Function) -> _Function:
     """A function that only kernels call. It is compiled and cached as part of them."""
     return cast(_Function, numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS))
+
+
+@intrinsic
+def compile_as_written(_: Any) -> Any:
+    """Keep LLVM from unrolling, vectorising and inlining the calling function. That only slows code tuned by hand."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
 
 
 @subroutine
@@ -61,19 +74,48 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     def launch(parts: int, *arguments: Any) -> None:
         dtypes = tuple([x.dtype if isinstance(x, Tensor) else None for x in arguments])
-        code = compiled.get(dtypes) or compiled.setdefault(dtypes, _compile(function, dtypes))
+        code = compiled.get(dtypes) or compiled.setdefault(dtypes, _compile(function, [*map(_TYPES.get, dtypes)]))
         run_parts(code.address, parts, [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
 
     return launch
 
 
-def _compile(function: Callable[..., None], dtypes: tuple[torch.dtype | None, ...]) -> Any:
-    signature = types.void(types.int64, types.int64, *[_ARGUMENT_TYPES[dtype] for dtype in dtypes])
+def staged_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Make function(part, parts, stage, *records) callable as (parts, stages, dtype, *records).
+
+    Every part ends a stage before any starts the next. A record is a named tuple with fields annotated `Tensor` or
+    `int`, and its tensors have the given dtype. The function gets a pointer to it, which holds pointers and integers.
+    """
+    compiled: dict[torch.dtype, Any] = {}
+
+    def launch(parts: int, stages: int, dtype: torch.dtype, *records: Any) -> None:
+        code = compiled.get(dtype) or compiled.setdefault(
+            dtype, _compile(function, [types.int64, *[_record_type(type(record), dtype) for record in records]])
+        )
+        packed = [array("q", [x if isinstance(x, int) else _address(x, dtype) for x in record]) for record in records]
+        run_parts(code.address, parts, [0, *[words.buffer_info()[0] for words in packed]], stages)
+
+    return launch
+
+
+def _record_type(record: Any, dtype: torch.dtype) -> Any:
+    fields = [_TYPES[None if kind is int else dtype] for kind in record.__annotations__.values()]
+    return types.CPointer(types.BaseTuple.from_types(fields, record))
+
+
+def _address(tensor: Tensor, dtype: torch.dtype) -> int:
+    if tensor.dtype is not dtype:
+        raise TypeError(f"A kernel for {dtype} was given a {tensor.dtype} tensor.")
+    return tensor.data_ptr()
+
+
+def _compile(function: Callable[..., None], arguments: list[Any]) -> Any:
+    signature = types.void(types.int64, types.int64, *arguments)
     # numba files its cache under the function's name, and notices edits to that function's file alone. So the name
     # carries all else that shapes the code, which also keeps processes from racing for one file with different content.
     constants = [cell.cell_contents for cell in function.__closure__ or ()]
     folders = (Path(__file__).parent, Path(function.__code__.co_filename).parent)
-    identity = (dtypes, [x for x in constants if isinstance(x, (int, float, str, tuple))], [*map(_sources, folders)])
+    identity = (signature, [x for x in constants if isinstance(x, (int, float, str, tuple))], *map(_sources, folders))
     renamed = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     try:

@@ -135,6 +135,43 @@ def store(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Ask for a cache line ahead of its use. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, x: Any) -> None:
+        address = builder.bitcast(x[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        to_read, keep_close, data = _INT(0), _INT(3), _INT(1)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, to_read, keep_close, data])
+
+    return types.void(pointer), emit
+
+
+@intrinsic
+def transpose_square(_: Any, target: Any, target_step: Any, source: Any, source_step: Any) -> Any:
+    """Transpose LANES × LANES numbers. A step is the distance from one row to the next."""
+    kind = VectorType(source.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, x: Any) -> None:
+        def row(pointer: Any, step: Any, k: int) -> Any:
+            return builder.gep(pointer, [builder.mul(step, step.type(k))])
+
+        rows = [emit_load(builder, row(x[2], x[3], k), kind) for k in range(LANES)]
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):  # swap one bit of row and lane at a time
+            for k in (k for k in range(LANES) if not k & bit):
+                lower = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+                rows[k], rows[k + bit] = [
+                    builder.shuffle_vector(rows[k], rows[k + bit], ir.VectorType(_INT, LANES)(order))
+                    for order in (lower, [lane + bit for lane in lower])
+                ]
+        for k, vector in enumerate(rows):
+            emit_store(builder, row(x[0], x[1], k), kind, vector)
+
+    return types.void(target, types.int64, source, types.int64), emit
+
+
+@intrinsic
 def splat(_: Any, pointer: Any, number: Any) -> Any:
     """A vector with `number` in every lane, in the precision of what `pointer` points to."""
     kind = pointer.dtype if isinstance(pointer.dtype, VectorType) else VectorType(pointer.dtype)

@@ -48,18 +48,24 @@ def parts_for(work: int, grain: int) -> int:
     return max(1, min(torch.get_num_threads(), work // grain))
 
 
-def run_parts(kernel: int, parts: int, words: Sequence[int]) -> None:
-    """Call the C function at the address `kernel` as kernel(part, parts, *words), once for each part."""
+def run_parts(kernel: int, parts: int, words: Sequence[int], stages: int = 1) -> None:
+    """Call the C function at the address `kernel` as kernel(part, parts, *words), once for each part.
+
+    With several stages, do so for one after another, and count them in the first word.
+    """
     frame = array("q", (0, parts, kernel, *words, *[0] * (MAX_ARGUMENTS - len(words))))
     address = frame.buffer_info()[0]
     work = _worker()
     threads = torch.get_num_threads()
-    if parts == 1 or threads == 1:
-        work(address)
-    elif _openmp_parallel is not None:
-        _openmp_parallel(work, address, threads, 0)  # a team of another size would make OpenMP replace its threads
-    else:
-        _on_plain_threads(lambda: work(address), min(parts, threads))
+    for _ in range(stages):
+        if parts == 1 or threads == 1:
+            work(address)
+        elif _openmp_parallel is not None:
+            _openmp_parallel(work, address, threads, 0)  # a team of another size would make OpenMP replace its threads
+        else:
+            _on_plain_threads(lambda: work(address), min(parts, threads))
+        frame[0] = 0
+        frame[3] += 1
 
 
 def _on_plain_threads(work: Callable[[], None], count: int) -> None:
