@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from capsnet.errors import CapsnetError, format_shape, unknown_name
-from capsnet.ops.convolution.reference import Sizes
+from capsnet.ops.checks import is_autocasting
+from capsnet.ops.convolution.shape import Sizes
 
-BACKENDS = ("auto", "reference", "transform")
+BACKENDS = ("auto", "reference", "transform", "patches")
 
 
 def per_axis(name: str, value: int | Sequence[int], rank: int, *, least: int) -> Sizes:
@@ -23,7 +24,7 @@ def check_backend(backend: str) -> None:
         raise unknown_name("convolution back end", backend, BACKENDS)
 
 
-def check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes) -> None:
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes) -> None:
     if x.dim() != weight.dim() or x.shape[1] != weight.shape[1]:
         raise CapsnetError(
             f"This convolution needs a batch of {weight.dim() - 2}-dimensional maps with {weight.shape[1]} channels "
@@ -31,10 +32,21 @@ def check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes)
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise CapsnetError(
-            f"The bias needs one number for each of {weight.shape[0]} output channels, and is {format_shape(bias.shape)}."
+            f"The bias needs a number for each of {weight.shape[0]} output channels, and is {format_shape(bias.shape)}."
         )
-    if any(size + 2 * pad < taps for size, pad, taps in zip(x.shape[2:], padding, weight.shape[2:], strict=True)):
+    axes = zip(x.shape[2:], padding, weight.shape[2:], strict=True)
+    if any(size < 1 or size + 2 * pad < taps for size, pad, taps in axes):
         raise CapsnetError(
             f"A {format_shape(weight.shape[2:])} kernel does not fit a {format_shape(x.shape[2:])} map with padding "
             f"{format_shape(padding)}. Use a larger input, more padding or a smaller kernel."
         )
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and operand.device != x.device:
+            raise CapsnetError(
+                f"The convolution's {name} is on {operand.device} and its input is on {x.device}. Move one with .to()."
+            )
+        if operand is not None and operand.dtype != x.dtype and not is_autocasting(x.device):
+            raise CapsnetError(
+                f"The convolution's {name} is {operand.dtype} and its input is {x.dtype}. "
+                "Convert one with .to(), or use torch.autocast."
+            )

@@ -1,0 +1,116 @@
+"""The matrix product under both fast paths. This imports numba.
+
+The left matrix is read through a table of rows and a table of columns, so a map's patches are a matrix with no copy.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsnet.ops.convolution.panels import (
+    PACKED_ROWS,
+    PANEL,
+    ROWS,
+    multiply_rows,
+    packing_space,
+    prefetch,
+    read_row,
+    write_row,
+)
+from capsnet.ops.convolution.shape import Sizes
+from capsnet.ops.cpu.jit import kernel, share
+from capsnet.ops.cpu.simd import LANES, Pointer, at, load, store
+from capsnet.ops.cpu.threads import parts_for
+
+_BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache
+_GRAIN = 500_000  # multiply-adds that are worth waking a thread for
+
+
+class Indexed(NamedTuple):
+    """Matrices whose entry (i, k) lies at rows[i] + columns[k] in `values`, and which lie `pitch` apart."""
+
+    values: Tensor
+    rows: Tensor
+    columns: Tensor
+    pitch: int = 0
+
+
+@lru_cache(maxsize=128)
+def offsets(sizes: Sizes, strides: Sizes) -> Tensor:
+    """The offset of every entry of a strided array, in order."""
+    table = np.zeros(1, np.int64)
+    for size, stride in zip(sizes, strides, strict=True):
+        table = np.add.outer(table, stride * np.arange(size)).ravel()
+    return torch.from_numpy(table)
+
+
+def multiply_each(chosen: Tensor, a: Indexed, b: Tensor, c: Tensor, *, add: bool = False) -> None:
+    """c[n] = a[n] @ b[n], or c[n] += a[n] @ b[n], for each chosen n. The columns of c are adjacent."""
+    _launch(chosen, a, b, c, add, None, split=False)
+
+
+def multiply(a: Indexed, b: Tensor, c: Tensor, bias: Tensor | None) -> None:
+    """c = a @ b + bias, for contiguous c and bias."""
+    _launch(offsets((1,), (1,)), a, b[None], c[None], False, bias, split=False)
+
+
+def multiply_deep(a: Indexed, b: Tensor) -> Tensor:
+    """a @ b, where the result is small and the sums are long, so that threads share out each sum."""
+    pieces = min(parts_for(len(a.rows) * b.numel(), _GRAIN), len(b))
+    sums = b.new_empty(pieces, len(a.rows), b.shape[1])
+    _launch(offsets((pieces,), (1,)), a, b.expand(pieces, -1, -1), sums, False, None, split=True)
+    return sums.sum(0)
+
+
+def _launch(chosen: Tensor, a: Indexed, b: Tensor, c: Tensor, add: bool, bias: Tensor | None, split: bool) -> None:
+    count, (_, rows, columns), depth = chosen.shape[0], c.shape, b.shape[1]
+    parts = count if split else parts_for(count * rows * depth * columns, _GRAIN)
+    strips = parts if count * -(-rows // _BLOCK_ROWS) < 8 * parts and columns >= PANEL * parts and not split else 1
+    _multiply(
+        parts, chosen, count, strips, split, rows, depth, columns, *a, b, *b.stride(), c, *c.stride()[:2],
+        add, c if bias is None else bias, bias is not None,
+    )  # fmt: skip
+
+
+@kernel
+def _multiply(
+    part: int, parts: int, chosen: Pointer, count: int, strips: int, split: int, rows: int, depth: int, columns: int,
+    a: Pointer, a_rows: Pointer, a_columns: Pointer, a_pitch: int, b: Pointer, b_pitch: int, b_row: int, b_column: int,
+    c: Pointer, c_pitch: int, c_row: int, add: int, bias: Pointer, biased: int,
+) -> None:  # fmt: skip
+    """A unit of work is a block of rows and a strip of columns. With `split`, matrix n takes share n of the depth."""
+    packed, sums, blocks = packing_space(c), packing_space(c), (rows - 1) // _BLOCK_ROWS + 1
+    for unit in range(*share(count * strips * blocks, part, parts)):
+        n, top = chosen[unit // (strips * blocks)], unit % blocks * _BLOCK_ROWS
+        bottom = min(top + _BLOCK_ROWS, rows)
+        left, right = share((columns - 1) // PANEL + 1, unit // blocks % strips, strips)
+        start, stop = share(depth, n, count) if split else (0, depth)
+        for first in range(start, stop, PACKED_ROWS):
+            deep = min(PACKED_ROWS, stop - first)
+            burst = deep * ROWS // (bottom - top) + 1 if b_column == 1 else 0
+            for column in range(left * PANEL, right * PANEL, PANEL):
+                width, source = min(PANEL, columns - column), at(b, n * b_pitch + first * b_row + column * b_column)
+                for k in range(deep):
+                    low, high = read_row(at(source, k * b_row), b_column, width)
+                    store(packed, k * PANEL, low)
+                    store(packed, k * PANEL + LANES, high)
+                fetched = 0
+                for row in range(top, bottom, ROWS):
+                    height, target = min(ROWS, bottom - row), at(c, n * c_pitch + row * c_row + column)
+                    # The sums need no memory, so their results' rows and the next panel can arrive meanwhile.
+                    for k in range(height):
+                        prefetch(target, k * c_row)
+                    for k in range(fetched, min(fetched + burst, deep)):
+                        prefetch(source, k * b_row + PANEL)
+                    fetched += burst
+                    multiply_rows(at(a, n * a_pitch), at(a_rows, row), at(a_columns, first), height, deep, packed, sums)
+                    adding = (add != 0) | (first > start)
+                    for k in range(height):
+                        low, high = load(sums, k * PANEL), load(sums, k * PANEL + LANES)
+                        if adding | (biased != 0):
+                            old = read_row(at(target, k * c_row) if adding else at(bias, column), 1, width)
+                            low, high = low + old[0], high + old[1]
+                        write_row(at(target, k * c_row), 1, width, low, high)
