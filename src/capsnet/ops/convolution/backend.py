@@ -11,7 +11,8 @@ from torch import Tensor
 
 from capsnet.ops.convolution import reference
 from capsnet.ops.convolution.choice import choose
-from capsnet.ops.convolution.shape import Shape, empty_channels_last
+from capsnet.ops.convolution.memory import dense_strides, output_strides, with_strides
+from capsnet.ops.convolution.shape import Shape
 from capsnet.ops.derivatives import is_transformed
 
 
@@ -25,7 +26,7 @@ def _forward(
 ) -> Tensor:
     shape = Shape.of(x, weight, stride, padding)
     bias = None if bias is None else bias.contiguous()
-    return _path(choose(shape, backend).forward).forward(x, weight, bias, shape, relu)
+    return _path(choose(shape, backend, torch.get_num_threads()).forward).forward(x, weight, bias, shape, relu)
 
 
 def _backward(
@@ -33,32 +34,28 @@ def _backward(
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     shape = Shape.of(x, weight, stride, padding)
-    paths = choose(shape, backend)[1:]
-    results = list(_backward_shapes(grad, x, weight, wanted, device="meta"))
+    paths = choose(shape, backend, torch.get_num_threads())[1:]
+    results = [x.new_empty(0), x.new_empty(0)]
     for name in dict.fromkeys(paths):
         served = [wants and path == name for wants, path in zip(wanted, paths, strict=True)]
         if any(served):
-            for index, result in enumerate(_path(name).backward(grad, x, weight, shape, relu, served)):
+            grads = _path(name).backward(grad, x, weight, shape, relu, served)
+            for index, operand in enumerate((x, weight)):
                 if served[index]:
-                    results[index] = _laid_out(result, results[index])
-    return tuple(result if wants else x.new_empty(0) for result, wants in zip(results, wanted, strict=True))
-
-
-def _laid_out(values: Tensor, layout: Tensor) -> Tensor:
-    """The values with the strides that the compiler was promised."""
-    return values if values.stride() == layout.stride() else torch.empty_like(layout, device="cpu").copy_(values)
+                    results[index] = with_strides(grads[index], dense_strides(operand))
+    return tuple(results)
 
 
 def _forward_shape(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], *_: Any
 ) -> Tensor:
     shape = Shape.of(x, weight, stride, padding)
-    return empty_channels_last(x, shape.batch, shape.out_channels, shape.out_size)
+    return x.new_empty_strided((shape.batch, shape.out_channels, *shape.out_size), output_strides(shape))
 
 
-def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, *others: Any, device: Any = None) -> tuple[Tensor, ...]:
+def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     operands = zip((x, weight), others[-1], strict=True)
-    return tuple(torch.empty_like(operand, device=device) if wants else x.new_empty(0) for operand, wants in operands)
+    return tuple(torch.empty_like(operand) if wants else x.new_empty(0) for operand, wants in operands)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

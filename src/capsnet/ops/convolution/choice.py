@@ -1,11 +1,19 @@
-"""Which path each pass of a convolution takes. That depends on the sizes alone, never on a timing."""
+"""Which path each pass of a convolution takes. That depends on sizes and threads alone, never on a timing.
+
+Costs are times, counted in multiply-adds at the processor's peak. Their factors are rounded from a fit to a few hundred
+random shapes, and the margin covers the fit's scatter. `benchmarks/convolution.py` shows how well the choice does.
+"""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from capsnet.ops.convolution.shape import Shape
-from capsnet.ops.convolution.tiling import MOST_TAPS, plan
+from capsnet.ops.convolution.tiling import can_transform, padded, plan
+
+_MARGIN = 1.2
+_CALL = 6e6  # what each thread could have done while Python prepares a step
+_LEAST_WORK = 1.5e8  # below it, the gain would not repay the seconds that compiling the kernels takes
 
 
 class Paths(NamedTuple):
@@ -20,15 +28,54 @@ DIRECT = Paths("reference", "reference", "reference")
 
 
 @lru_cache(maxsize=1024)
-def choose(shape: Shape, backend: str) -> Paths:
+def choose(shape: Shape, backend: str, threads: int) -> Paths:
     if not shape.batch:
         return DIRECT
     if backend != "auto":
         return Paths(backend, "reference" if backend == "patches" else backend, backend)
-    if shape.multiply_adds < 1e8 or any(k > MOST_TAPS * s for k, s in zip(shape.kernel, shape.stride, strict=True)):
+    if shape.multiply_adds < _LEAST_WORK:
         return DIRECT
-    if 2 * plan(shape).cost < shape.multiply_adds:
-        return Paths("transform", "transform", "transform")
-    if math.prod(shape.kernel) >= 49:
-        return Paths("patches", "reference", "patches" if shape.in_channels < 4 else "reference")
-    return DIRECT
+    costs = {
+        "reference": [cost / _MARGIN for cost in _direct_costs(shape)],
+        "patches": [cost + _CALL * threads for cost in _patch_costs(shape)],
+        "transform": [_transform_cost(shape, threads)] * 3,
+    }
+    return Paths(*(min(costs, key=lambda path: costs[path][index]) for index in range(3)))
+
+
+def _direct_costs(shape: Shape) -> tuple[float, float, float]:
+    """PyTorch rearranges the weights on every call, and skips the padding except for the weight's gradient."""
+    inputs, weights, outputs = _counts(shape)
+    moves = 130 * weights + 20 * (inputs + outputs)
+    sums = 1.15 * shape.multiply_adds * _share_inside(shape)
+    if shape.in_channels < 8:  # too few for its vectors
+        sums = 1.6 * shape.multiply_adds
+    weight_sums = (2.0 if len(shape.size) == 3 else 1.3) * shape.multiply_adds
+    return sums + moves, sums + moves, max(sums, weight_sums) + moves + 30 * inputs
+
+
+def _patch_costs(shape: Shape) -> tuple[float, float, float]:
+    inputs, weights, outputs = _counts(shape)
+    cost = 1.2 * shape.multiply_adds * padded(shape.out_channels) / shape.out_channels + 40 * inputs + 15 * outputs
+    return cost + 35 * weights, math.inf, cost + 300 * weights
+
+
+def _transform_cost(shape: Shape, threads: int) -> float:
+    if shape.in_channels < 8 or not can_transform(shape.kernel, shape.stride):
+        return math.inf
+    return 1.4 * plan(shape).cost + 100 * _counts(shape)[1] + _CALL * threads * (plan(shape).steps + 1)
+
+
+def _counts(shape: Shape) -> tuple[int, int, int]:
+    """How many inputs, weights and outputs there are."""
+    return (
+        shape.batch * shape.in_channels * math.prod(shape.padded_size),
+        shape.in_channels * shape.out_channels * math.prod(shape.kernel),
+        shape.batch * shape.out_channels * math.prod(shape.out_size),
+    )
+
+
+def _share_inside(shape: Shape) -> float:
+    """About what share of the multiplications meet the map, and not its padding."""
+    axes = zip(shape.padding, shape.kernel, shape.stride, shape.out_size, strict=True)
+    return math.prod(max(0.25, 1 - pad * (pad + stride) / (stride * taps * size)) for pad, taps, stride, size in axes)

@@ -12,7 +12,7 @@ from capsnet.ops.convolution.checks import check_backend, check_operands, per_ax
 from capsnet.ops.convolution.choice import DIRECT, choose
 from capsnet.ops.convolution.reference import direct
 from capsnet.ops.convolution.shape import Shape, Sizes
-from capsnet.ops.convolution.tiling import MOST_TAPS
+from capsnet.ops.convolution.tiling import MOST_TAPS, can_transform
 from capsnet.ops.cpu import JIT_DISABLED
 from capsnet.ops.derivatives import is_transformed
 
@@ -59,7 +59,7 @@ def _refusal(x: Tensor, weight: Tensor, stride: Sizes, backend: str) -> str | No
         return "its kernels cannot be exported"
     if JIT_DISABLED:
         return "it needs numba's compiler, which NUMBA_DISABLE_JIT has turned off"
-    if backend == "transform" and any(k > MOST_TAPS * step for k, step in zip(weight.shape[2:], stride, strict=True)):
+    if backend == "transform" and not can_transform(weight.shape[2:], stride):
         return f"it takes kernels of up to {MOST_TAPS} times the stride, and this is {format_shape(weight.shape[2:])}"
     return None
 
@@ -71,4 +71,4 @@ def _is_preferred(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> b
         return True  # sizes may be symbols here, so the operator chooses when it runs
     # A subclass, such as a distributed tensor, knows PyTorch's convolution and not this one.
     plain = type(x) in (Tensor, torch.nn.Parameter) and type(weight) in (Tensor, torch.nn.Parameter)
-    return plain and choose(Shape.of(x, weight, stride, padding), "auto") != DIRECT
+    return plain and choose(Shape.of(x, weight, stride, padding), "auto", torch.get_num_threads()) != DIRECT

@@ -38,6 +38,12 @@ class Indexed(NamedTuple):
     pitch: int = 0
 
 
+def small_parts(work: int, grain: int) -> int:
+    """Up to four parts for each thread, so that one that is held up does not hold up the rest."""
+    threads = parts_for(work, grain)
+    return threads * min(4, work // (threads * grain)) if threads > 1 else 1
+
+
 @lru_cache(maxsize=128)
 def offsets(sizes: Sizes, strides: Sizes) -> Tensor:
     """The offset of every entry of a strided array, in order."""
@@ -59,7 +65,7 @@ def multiply(a: Indexed, b: Tensor, c: Tensor, bias: Tensor | None) -> None:
 
 def multiply_deep(a: Indexed, b: Tensor) -> Tensor:
     """a @ b, where the result is small and the sums are long, so that threads share out each sum."""
-    pieces = min(parts_for(len(a.rows) * b.numel(), _GRAIN), len(b))
+    pieces = min(small_parts(len(a.rows) * b.numel(), _GRAIN), -(-len(b) // PACKED_ROWS))
     sums = b.new_empty(pieces, len(a.rows), b.shape[1])
     _launch(offsets((pieces,), (1,)), a, b.expand(pieces, -1, -1), sums, False, None, split=True)
     return sums.sum(0)
@@ -67,8 +73,8 @@ def multiply_deep(a: Indexed, b: Tensor) -> Tensor:
 
 def _launch(chosen: Tensor, a: Indexed, b: Tensor, c: Tensor, add: bool, bias: Tensor | None, split: bool) -> None:
     count, (_, rows, columns), depth = chosen.shape[0], c.shape, b.shape[1]
-    parts = count if split else parts_for(count * rows * depth * columns, _GRAIN)
-    strips = parts if count * -(-rows // _BLOCK_ROWS) < 8 * parts and columns >= PANEL * parts and not split else 1
+    parts = small_parts(count * rows * depth * columns, _GRAIN)
+    strips = min(-(-columns // PANEL), -(-parts // (count * -(-rows // _BLOCK_ROWS)))) if parts > 1 else 1
     _multiply(
         parts, chosen, count, strips, split, rows, depth, columns, *a, b, *b.stride(), c, *c.stride()[:2],
         add, c if bias is None else bias, bias is not None,
@@ -90,21 +96,23 @@ def _multiply(
         start, stop = share(depth, n, count) if split else (0, depth)
         for first in range(start, stop, PACKED_ROWS):
             deep = min(PACKED_ROWS, stop - first)
-            burst = deep * ROWS // (bottom - top) + 1 if b_column == 1 else 0
+            burst = deep * ROWS // (bottom - top) + 1
             for column in range(left * PANEL, right * PANEL, PANEL):
                 width, source = min(PANEL, columns - column), at(b, n * b_pitch + first * b_row + column * b_column)
                 for k in range(deep):
                     low, high = read_row(at(source, k * b_row), b_column, width)
                     store(packed, k * PANEL, low)
                     store(packed, k * PANEL + LANES, high)
-                fetched = 0
+                last, fetched = column + PANEL == right * PANEL, 0
+                step = deep * b_row + (left * PANEL - column) * b_column if last else PANEL * b_column
                 for row in range(top, bottom, ROWS):
                     height, target = min(ROWS, bottom - row), at(c, n * c_pitch + row * c_row + column)
                     # The sums need no memory, so their results' rows and the next panel can arrive meanwhile.
                     for k in range(height):
                         prefetch(target, k * c_row)
                     for k in range(fetched, min(fetched + burst, deep)):
-                        prefetch(source, k * b_row + PANEL)
+                        lane = 0 if b_column == 1 else k % PANEL
+                        prefetch(source, step + (k - lane) * b_row + lane * b_column)
                     fetched += burst
                     multiply_rows(at(a, n * a_pitch), at(a_rows, row), at(a_columns, first), height, deep, packed, sums)
                     adding = (add != 0) | (first > start)

@@ -7,14 +7,15 @@ large weights.
 from torch import Tensor
 
 from capsnet.ops.convolution.matmul import Indexed, multiply, multiply_deep, offsets
-from capsnet.ops.convolution.shape import Gradients, Shape, empty_channels_last
+from capsnet.ops.convolution.memory import channels_last_strides, empty_output
+from capsnet.ops.convolution.shape import Gradients, Shape
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
     # A patch is read in the order of the weights, so the smaller of the two is rearranged to suit the other.
     channels_last = weight.numel() < x.numel()
     matrix = weight.movedim(1, -1).flatten(1).T.contiguous() if channels_last else weight.flatten(1).T
-    y = empty_channels_last(x, shape.batch, shape.out_channels, shape.out_size)
+    y = empty_output(x, shape)
     multiply(_patches(x, shape, relu_input, channels_last), matrix, y.movedim(1, -1).flatten(0, -2), bias)
     return y
 
@@ -41,8 +42,8 @@ def _padded(x: Tensor, shape: Shape, relu: bool, channels_last: bool) -> Tensor:
     """The input after its ReLU and its padding, dense and in the layout asked for."""
     if not relu and not any(shape.padding) and (x.movedim(1, -1) if channels_last else x).is_contiguous():
         return x
-    batch, channels, size = shape.batch, shape.in_channels, shape.padded_size
-    padded = empty_channels_last(x, batch, channels, size) if channels_last else x.new_empty(batch, channels, *size)
+    size = (shape.batch, shape.in_channels, *shape.padded_size)
+    padded = x.new_empty_strided(size, channels_last_strides(size[1], size[2:])) if channels_last else x.new_empty(size)
     if any(shape.padding):
         padded.zero_()
     padded[(..., *(slice(pad, pad + side) for pad, side in zip(shape.padding, shape.size, strict=True)))] = x

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from capsnet.ops.convolution.shape import Gradients, Shape, Sizes, channels_last
+from capsnet.ops.convolution.memory import channels_last_strides, output_strides, with_strides
+from capsnet.ops.convolution.shape import Gradients, Shape, Sizes
 
 _BY_RANK = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -15,7 +16,8 @@ def direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, paddin
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
     """The direct convolution as one pass of a call whose other passes take other paths."""
-    return channels_last(direct(channels_last(x), weight, bias, shape.stride, shape.padding, relu_input))
+    x = with_strides(x, channels_last_strides(shape.in_channels, shape.size))
+    return with_strides(direct(x, weight, bias, shape.stride, shape.padding, relu_input), output_strides(shape))
 
 
 def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:

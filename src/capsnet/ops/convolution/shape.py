@@ -1,4 +1,4 @@
-"""The sizes of one convolution, and the layout of its maps."""
+"""The sizes of one convolution."""
 
 import math
 from collections.abc import Sequence
@@ -39,25 +39,3 @@ class Shape(NamedTuple):
     def multiply_adds(self) -> int:
         """In the direct sum."""
         return self.batch * self.in_channels * self.out_channels * math.prod(self.out_size) * math.prod(self.kernel)
-
-
-def empty_channels_last(like: Tensor, batch: int, channels: int, size: Sizes) -> Tensor:
-    """An uninitialised (batch, channels, *size) whose channels are adjacent in memory."""
-    return like.new_empty_strided((batch, channels, *size), _channels_last_strides(channels, size))
-
-
-def channels_last(x: Tensor) -> Tensor:
-    """x with the strides of `empty_channels_last`, copied only if its numbers lie in another order."""
-    strides = _channels_last_strides(x.shape[1], x.shape[2:])
-    if x.stride() == strides:
-        return x
-    if x.movedim(1, -1).is_contiguous():
-        return x.as_strided(x.shape, strides).detach()  # not a view, which an operator may not return
-    return x.new_empty_strided(x.shape, strides).copy_(x)
-
-
-def _channels_last_strides(channels: int, size: Sizes) -> Sizes:
-    strides = [channels]
-    for side in reversed(size):
-        strides.insert(0, strides[0] * side)
-    return (strides[0], 1, *strides[1:])

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from capsnet.ops.convolution import tiles
 from capsnet.ops.convolution.lines import compile_line
-from capsnet.ops.convolution.matmul import Indexed, multiply_each, offsets
+from capsnet.ops.convolution.matmul import Indexed, multiply_each, offsets, small_parts
 from capsnet.ops.convolution.panels import PANEL
 from capsnet.ops.convolution.shape import Sizes
 from capsnet.ops.convolution.tiling import Tiling
 from capsnet.ops.cpu.buffers import scratch
-from capsnet.ops.cpu.threads import parts_for
 
 Role = Literal["inputs", "taps", "outputs"]
 
@@ -65,7 +64,7 @@ def _arguments(
     role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, spectrum: Tensor, *, back: bool
 ) -> tuple[Any, ...]:
     """What both kernels take."""
-    parts, strides = parts_for(spectrum.numel(), _GRAIN), values.stride()
+    parts, strides = small_parts(spectrum.numel(), _GRAIN), values.stride()
     return (
         parts,
         scratch("convolution tiles", (parts, 3, tiling.products, PANEL), values.dtype),

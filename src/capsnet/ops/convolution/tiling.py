@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -13,9 +14,9 @@ MOST_TAPS = 32  # in one phase, along one axis
 MOST_ERROR_GROWTH = 12.0
 
 _TILES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
-_BLOCK_NUMBERS = 2**21  # in one spectrum, so that the three in use fit a last-level cache
-_FEWEST_BLOCK_TILES = 144  # the weights are transformed again for each block
-_FEWEST_BLOCK_CHANNELS = 64
+_CACHED_NUMBERS = 2**21  # in one spectrum, so that the three in use fit a last-level cache
+_FEWEST_BLOCK_TILES = 144  # even if they do not fit, since the weights are transformed again for each block
+_MOST_NUMBERS = 2**23  # in one spectrum, before the input channels go in blocks too
 _MOVE = 8  # multiply-adds that take as long as moving a number to or from a tile
 
 
@@ -84,14 +85,18 @@ class Tiling:
 
     @cached_property
     def block_tiles(self) -> int:
-        widest = max(self.shape.out_channels, min(self.shape.in_channels, _FEWEST_BLOCK_CHANNELS))
-        return _even_share(self.count, max(_FEWEST_BLOCK_TILES, _BLOCK_NUMBERS // (self.products * widest)), 6)
+        widest = max(self.shape.in_channels, self.shape.out_channels)
+        return _even_share(self.count, max(_FEWEST_BLOCK_TILES, _CACHED_NUMBERS // (self.products * widest)), 6)
 
     @cached_property
     def block_channels(self) -> int:
         longest = max(self.shape.out_channels, self.block_tiles)
-        most = max(_FEWEST_BLOCK_CHANNELS, _BLOCK_NUMBERS // (self.products * longest))
-        return _even_share(self.shape.in_channels, most, 32)
+        return _even_share(self.shape.in_channels, max(32, _MOST_NUMBERS // (self.products * longest)), 32)
+
+    @cached_property
+    def steps(self) -> int:
+        """How many times a pass multiplies spectra."""
+        return len(self.phases) * -(-self.count // self.block_tiles) * -(-self.shape.in_channels // self.block_channels)
 
     @cached_property
     def cost(self) -> float:
@@ -109,6 +114,10 @@ class Tiling:
             + self.count * outputs * _carrying(tile, list(self.box), tile)
             + blocks * channels * outputs * (_carrying(taps, products, depths) + _MOVE * math.prod(taps))
         )
+
+
+def can_transform(kernel: Sequence[int], stride: Sizes) -> bool:
+    return all(taps <= MOST_TAPS * step for taps, step in zip(kernel, stride, strict=True))
 
 
 @lru_cache(maxsize=256)

@@ -8,17 +8,17 @@ and channels, so the buffers stay small whatever the input. No result is kept be
 import itertools
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from capsnet.ops.convolution.shape import Gradients, Shape, Sizes, empty_channels_last
+from capsnet.ops.convolution.memory import empty_like, empty_output, with_strides
+from capsnet.ops.convolution.shape import Gradients, Shape, Sizes
 from capsnet.ops.convolution.spectra import collect, empty, multiply, spread
 from capsnet.ops.convolution.tiling import Tiling, plan
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
     tiling = plan(shape)
-    y = empty_channels_last(x, shape.batch, shape.out_channels, shape.out_size)
+    y = empty_output(x, shape)
     for block in _blocks(tiling.count, tiling.block_tiles):
         outputs = empty("outputs", tiling, len(block), shape.out_channels, x.dtype)
         for term, (channels, phase) in enumerate(_terms(tiling)):
@@ -32,10 +32,10 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_i
 def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:
     """The forward pass's spectra are made again, since that is about as quick as storing them in fresh memory."""
     tiling = plan(shape)
-    x_grad = _zero_unused(torch.empty_like(x), tiling) if wanted[0] else None
-    weight_grad = torch.empty_like(weight) if wanted[1] else None
-    if x_grad is not None and relu_input and x.stride() != x_grad.stride():
-        x = torch.empty_like(x).copy_(x)  # one offset finds both a gradient and its gate
+    x_grad = _zero_unused(empty_like(x), tiling) if wanted[0] else None
+    weight_grad = empty_like(weight) if wanted[1] else None
+    if x_grad is not None and relu_input:
+        x = with_strides(x, x_grad.stride())  # one offset finds both a gradient and its gate
     for block in _blocks(tiling.count, tiling.block_tiles):
         outputs = spread("outputs", tiling, tiling.phases[0], grad, block)
         for channels, phase in _terms(tiling):
