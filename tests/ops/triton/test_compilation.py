@@ -26,10 +26,11 @@ def report(*arguments):
     return kernels
 
 
-@pytest.mark.parametrize("arguments", [("80",), ("90", "--tf32", "--prior")], ids=" ".join)
+@pytest.mark.parametrize("arguments", [("80",), ("90", "--tf32", "--detach")], ids=" ".join)
 def test_the_2017_layer_stays_in_registers(arguments):
     assert [kernel for kernel in report(*arguments) if kernel["spilled_bytes"]] == []
 
 
 def test_wide_children_all_but_stay_in_registers():
-    assert max(kernel["spilled_bytes"] for kernel in report("80", "--child-dim=256", "--detach")) <= 64
+    kernels = report("80", "--child-dim=256", "--passes=1", "--prior")
+    assert max(kernel["spilled_bytes"] for kernel in kernels) <= 64

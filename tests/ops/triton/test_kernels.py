@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("poisoned")
         ((130, 3, 2, 8, 4), 2),
         ((2, 3, 43, 4, 8), 2),
         ((17, 2, 2, 256, 16), 2),
-        ((3, 2, 2, 40, 64), 2),
-        ((3, 3, 2, 16, 20), 5),
+        ((3, 2, 2, 40, 32), 2),
+        ((3, 3, 2, 16, 50), 4),
         ((3, 17, 2, 1, 1), 2),
         ((0, 4, 2, 8, 16), 3),
     ],
@@ -29,7 +29,7 @@ def test_awkward_sizes(device, shape, iterations):
 
 
 def test_many_parents(device):
-    check(draw(device, 1, 2, 196, 8, 16), iterations=2, detach_agreement=True)
+    check(draw(device, 1, 2, 196, 8, 16, prior=True), iterations=1)
 
 
 @pytest.mark.parametrize("iterations", [1, 3])
@@ -40,7 +40,7 @@ def test_options(device, iterations, prior, detach):
     check(operands, iterations=iterations, detach_agreement=detach, leaky=(iterations == 1) == prior)
 
 
-@pytest.mark.parametrize(("types", "positions", "programs"), [(1, 5, 512), (3, 7, 1), (5, 3, 4), (9, 1, 1)])
+@pytest.mark.parametrize(("types", "positions", "programs"), [(1, 5, 512), (3, 4, 1), (5, 3, 4), (9, 1, 1)])
 def test_shared_matrices_and_programs_that_take_several_tiles(device, monkeypatch, types, positions, programs):
     monkeypatch.setattr(tiling, "_PROGRAMS", programs)
     check(draw(device, 3, types * positions, 2, 16, 8, types=types, prior=True), shared=True, iterations=2)

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
-# The largest (D, E) that are served. Beyond them the compiler spills registers by the hundred.
-LARGEST = ((256, 16), (128, 32), (64, 64))
+# The largest (D, E) that are served. Beyond them a tile spills out of the registers by the kilobyte.
+LARGEST = ((256, 16), (128, 32), (32, 64))
 
 _PROGRAMS = 512  # about four for each multiprocessor of an A100 or H100
 
