@@ -8,6 +8,7 @@ from capsnet import ops
 
 BACKENDS = ["reference", "factored", "cpu"]
 FAST_BACKENDS = BACKENDS[1:]
+WIDE = 1024  # a D for which the cpu back end stores the votes even of a small layer
 
 
 def draw(batch=5, children=6, parents=3, in_dim=4, out_dim=5, *, types=None, extras="", dtype=torch.float32):

@@ -6,7 +6,7 @@ import torch
 from capsnet import CapsnetError, ops
 from capsnet.ops.call import Call
 from capsnet.ops.dynamic import choose_backend
-from tests.ops.operands import BACKENDS, FAST_BACKENDS, assert_close, check, draw, expected, results
+from tests.ops.operands import BACKENDS, FAST_BACKENDS, WIDE, assert_close, check, draw, expected, results
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -33,13 +33,13 @@ def test_more_sizes(backend, shape):
 @pytest.mark.parametrize("leaky", [False, True])
 @pytest.mark.parametrize("detach", [False, True])
 def test_options(backend, iterations, extras, leaky, detach):
-    for in_dim in (6, 64):
+    for in_dim in (6, WIDE):
         operands = draw(11, in_dim=in_dim, extras=extras)
         check(operands, backend, iterations=iterations, leaky=leaky, detach_agreement=detach)
 
 
 @every_backend
-@pytest.mark.parametrize(("types", "in_dim"), [(1, 8), (4, 3), (4, 16), (2, 64)])
+@pytest.mark.parametrize(("types", "in_dim"), [(1, 8), (4, 3), (4, 16), (2, WIDE)])
 def test_shared_matrices_act_as_repeated_ones(backend, types, in_dim):
     operands = draw(9, 12, 3, in_dim, 4, types=types, extras="prior")
     check(operands, backend, shared=True)
@@ -50,7 +50,7 @@ def test_shared_matrices_act_as_repeated_ones(backend, types, in_dim):
 
 
 @every_backend
-@pytest.mark.parametrize("in_dim", [8, 64])
+@pytest.mark.parametrize("in_dim", [8, WIDE])
 @pytest.mark.parametrize(
     "relaid",
     [
@@ -67,7 +67,7 @@ def test_non_contiguous_operands(backend, in_dim, relaid):
 
 
 @every_backend
-@pytest.mark.parametrize("in_dim", [4, 64])
+@pytest.mark.parametrize("in_dim", [4, WIDE])
 @pytest.mark.parametrize("name", ["u", "weight", "prior", "bias"])
 def test_one_gradient_alone(backend, in_dim, name):
     operands = draw(in_dim=in_dim, extras="prior bias")

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from capsnet import ops
-from tests.ops.operands import FAST_BACKENDS, assert_close, check, differentiate, draw, expected, results
+from tests.ops.operands import FAST_BACKENDS, WIDE, assert_close, check, differentiate, draw, expected, results
 
 pytestmark = pytest.mark.parametrize("backend", FAST_BACKENDS)
 
@@ -26,7 +26,7 @@ def test_it_compiles_as_one_graph_for_any_batch(backend):
         assert_close(differentiate(compiled(**operands), operands), expected(operands, iterations=2))
 
 
-@pytest.mark.parametrize("in_dim", [4, 64])
+@pytest.mark.parametrize("in_dim", [4, WIDE])
 def test_autocast_keeps_the_sums_in_float32(backend, in_dim):
     operands = draw(in_dim=in_dim, extras="bias")
     operands["u"] = operands["u"].detach().bfloat16().requires_grad_()
@@ -124,7 +124,7 @@ def test_two_backward_calls_after_one_forward(backend):
     torch.testing.assert_close(torch.autograd.grad(loss, (u, weight)), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("in_dim", "types"), [(4, 6), (4, 2), (64, 6)])
+@pytest.mark.parametrize(("in_dim", "types"), [(4, 6), (4, 2), (WIDE, 6)])
 def test_an_empty_batch(backend, in_dim, types):
     check(draw(0, in_dim=in_dim, types=types, extras="prior bias"), backend, shared=True)
 

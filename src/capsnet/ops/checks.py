@@ -1,5 +1,7 @@
 """Checks on the arguments of routing, shared by `dynamic_routing` and `Votes`."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,10 @@ def is_exporting() -> bool:
 
 def is_autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
 def check_backend(backend: str) -> None:

@@ -1,4 +1,4 @@
-"""Sums over the votes that never form the votes.
+"""Sums over the votes that never store the votes.
 
 The number  Σ couplings[b,p,t,j] · parents[b,j,e] · weight[t,j,e,d] · children[b,p,t,d]  (p a position, t a type) is
 linear in each of its four operands. Its gradient by the parents is the weighted sum of the votes, and its gradient by
@@ -6,13 +6,12 @@ the couplings is the agreement. A derivative of any of the four gradients is ano
 serves for every order, and it saves nothing but its operands.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from capsnet.ops.checks import is_autocasting
+from capsnet.ops.checks import without_autocast
 
 CHILDREN, WEIGHT, COUPLINGS, PARENTS = range(4)
 _TYPE_AXIS = {CHILDREN: 2, WEIGHT: 0, COUPLINGS: 2}
@@ -28,31 +27,62 @@ def contract(wanted: int, *others: Tensor) -> Tensor:
     return function.apply(wanted, *others)
 
 
-def _contract_chunk(wanted: int, operands: dict[int, Tensor]) -> Tensor:
+def _through_votes(wanted: int, operands: dict[int, Tensor]) -> Tensor:
+    """For one position: form a chunk of votes, or of their gradients, as (T, J, E, B).
+
+    This uses the weight as it lies, and keeps the samples innermost, where sums over J or E vectorise.
+    """
+    children, weight, couplings, parents = (operands.get(k) for k in range(4))
+    if couplings is not None:
+        couplings = couplings.permute(2, 3, 1, 0).contiguous()
+    if parents is not None:
+        parents = parents.permute(1, 2, 0).contiguous()
+    if weight is not None and children is not None:
+        votes = torch.bmm(_merged(weight), children.squeeze(1).permute(1, 2, 0))
+        votes = votes.view(*weight.shape[:3], children.shape[0])
+        if couplings is not None:
+            return (votes * couplings).sum(0).permute(2, 0, 1)
+        return (votes * parents).sum(2, keepdim=True).permute(3, 2, 0, 1)
+    assert couplings is not None
+    spread = couplings * parents
+    if weight is not None:
+        return torch.bmm(_merged(spread).transpose(1, 2), _merged(weight)).transpose(0, 1).unsqueeze(1)
+    children = operands[CHILDREN].squeeze(1).transpose(0, 1)
+    return torch.bmm(_merged(spread), children).view(*spread.shape[:3], children.shape[2])
+
+
+def _through_types(wanted: int, operands: dict[int, Tensor]) -> Tensor:
+    """For many positions: apply each matrix once to a sum over them, or once to the parents, as (B, T, J, D)."""
     if wanted in (WEIGHT, PARENTS):
-        pooled = torch.einsum("bptj,bptd->btjd", operands[COUPLINGS], operands[CHILDREN])
+        pooled = operands[COUPLINGS].permute(0, 2, 3, 1) @ operands[CHILDREN].transpose(1, 2)
         if wanted == WEIGHT:
-            return torch.einsum("btjd,bje->tjed", pooled, operands[PARENTS])
-        return torch.einsum("btjd,tjed->bje", pooled, operands[WEIGHT])
-    expected = torch.einsum("tjed,bje->btjd", operands[WEIGHT], operands[PARENTS])
+            return operands[PARENTS].permute(1, 2, 0) @ pooled.permute(1, 2, 0, 3)
+        return (pooled.permute(1, 2, 0, 3) @ operands[WEIGHT].transpose(2, 3)).sum(0).transpose(0, 1)
+    expected = (operands[PARENTS].transpose(0, 1) @ operands[WEIGHT]).permute(2, 0, 1, 3).contiguous()
     if wanted == COUPLINGS:
-        return torch.einsum("btjd,bptd->bptj", expected, operands[CHILDREN])
-    return torch.einsum("btjd,bptj->bptd", expected, operands[COUPLINGS])
+        return (operands[CHILDREN].transpose(1, 2) @ expected.transpose(2, 3)).transpose(1, 2)
+    return (operands[COUPLINGS].transpose(1, 2) @ expected).transpose(1, 2)
+
+
+def _merged(x: Tensor) -> Tensor:
+    """(T, J, E, n) as (T, J·E, n)."""
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2], x.shape[3])
 
 
 def _contract_in_chunks(wanted: int, operands: dict[int, Tensor]) -> Tensor:
-    by_child = operands[COUPLINGS if wanted == CHILDREN else CHILDREN]
-    batch, _, types, _ = by_child.shape
-    parents = operands[PARENTS if wanted == WEIGHT else WEIGHT].shape[1]
-    width = operands[WEIGHT if wanted == CHILDREN else CHILDREN].shape[3]
-    step = max(1, (_CPU_CHUNK if by_child.is_cpu else _DEVICE_CHUNK) // max(1, batch * parents * width))
+    batch, positions, types, _ = operands[COUPLINGS if wanted == CHILDREN else CHILDREN].shape
+    parents, out_dim = operands[PARENTS if wanted == WEIGHT else WEIGHT].shape[1:3]
+    in_dim = operands[WEIGHT if wanted == CHILDREN else CHILDREN].shape[3]
+    contract_chunk, width = (_through_votes, out_dim) if positions == 1 else (_through_types, max(in_dim, out_dim))
+    room = _CPU_CHUNK if next(iter(operands.values())).is_cpu else _DEVICE_CHUNK
+    step = max(1, room // max(1, batch * parents * width))
     pieces: list[Tensor] = []
     for start in range(0, types, step):
         size = min(step, types - start)
         chunk = {k: x if k == PARENTS else x.narrow(_TYPE_AXIS[k], start, size) for k, x in operands.items()}
-        piece = _contract_chunk(wanted, chunk)
+        piece = contract_chunk(wanted, chunk)
         pieces.append(pieces.pop() + piece if pieces and wanted == PARENTS else piece)
-    return torch.cat(pieces, _TYPE_AXIS.get(wanted, 0))
+    return torch.cat(pieces, _TYPE_AXIS.get(wanted, 0)).contiguous()
 
 
 def _named(wanted: int, others: tuple[Tensor, ...]) -> dict[int, Tensor]:
@@ -64,7 +94,7 @@ class _Contraction(torch.autograd.Function):
 
     @staticmethod
     def forward(wanted: int, first: Tensor, second: Tensor, third: Tensor) -> Tensor:
-        with torch.autocast(first.device.type, enabled=False) if is_autocasting(first.device) else nullcontext():
+        with without_autocast(first.device):
             return _contract_in_chunks(wanted, _named(wanted, (first, second, third)))
 
     @staticmethod

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError, format_shape
-from capsnet.ops.checks import check_backend, check_votes, describe, is_exporting
+from capsnet.ops.checks import check_backend, check_votes, describe, is_exporting, without_autocast
 from capsnet.ops.contraction import COUPLINGS, PARENTS, contract
 from capsnet.ops.reference import dense_votes
 
@@ -64,7 +64,8 @@ class Votes:
         children = self._by_position(children)
         if couplings.shape[0] == 1 and (couplings.shape[1] == 1 or children.shape[1] == 1):
             # The couplings fold into the matrices, which leaves one matrix product.
-            return torch.einsum("btd,tjed->bje", children.sum(1), weight * couplings[0, :, :, None, None])
+            with without_autocast(weight.device):
+                return torch.einsum("btd,tjed->bje", children.sum(1), weight * couplings[0, :, :, None, None])
         return contract(PARENTS, children, weight, self._by_position(couplings.expand(self.shape[:3])))
 
     def agreement(self, parents: Tensor) -> Tensor:

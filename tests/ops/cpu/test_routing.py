@@ -12,9 +12,10 @@ import torch
 
 import capsnet
 from capsnet import CapsnetError, ops
+from capsnet.ops.cpu import jit
 from capsnet.ops.cpu import threads as pool
 from capsnet.ops.cpu.buffers import scratch
-from capsnet.ops.cpu.routing import backend, launch
+from capsnet.ops.cpu.routing import backend, forms, launch
 from tests.ops.operands import assert_close, check, differentiate, draw, expected, poisoned_buffers, results, threads
 
 THREADED = (20, 60, 10, 8, 16)  # enough work for every thread
@@ -37,12 +38,27 @@ def test_many_parts_tiles_and_chunks_of_the_batch(count, types, in_dim, monkeypa
         check(draw(37, 23, 9, in_dim, 10, types=types, extras="prior bias"), "cpu", shared=True)
 
 
+@pytest.mark.parametrize(("batch", "in_dim"), [(1, 8), (3, 5), (7, 64), (19, 64)])
+@pytest.mark.parametrize(("children", "types"), [(128, 128), (99, 99), (99, 33)])
+@pytest.mark.parametrize("options", [{}, {"iterations": 1}, {"leaky": True, "detach_agreement": True}])
+@pytest.mark.parametrize("extras", ["", "prior bias"])
+def test_stored_votes_for_few_samples_and_wide_children(batch, in_dim, children, types, options, extras, monkeypatch):
+    monkeypatch.setattr(launch, "_SWEEP_GRAIN", 1)
+    monkeypatch.setattr(launch, "_FACTOR_BYTES", 1)
+    operands = draw(batch, children, 15, in_dim, 9, types=types, extras=extras)
+    assert forms.saved_shapes(operands["u"], operands["weight"], 3)[1][0] >= children
+    with threads(2):
+        check(operands, "cpu", shared=True, **options)
+
+
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_results_repeat_bit_for_bit_whichever_threads_do_the_work(count, monkeypatch):
     operands = draw(*THREADED, extras="prior bias")
+    parts, run_parts = [], jit.run_parts
+    monkeypatch.setattr(jit, "run_parts", lambda *arguments: parts.append(arguments[1]) or run_parts(*arguments))
     with threads(count):
-        assert launch._parts(operands["u"], operands["weight"]) == count
         first = results(operands, "cpu")
+        assert set(parts) == {count}
         assert_close(results(operands, "cpu"), first, 0)
         monkeypatch.setattr(pool, "_openmp_parallel", None)
         assert_close(results(operands, "cpu"), first, 0)
@@ -77,9 +93,9 @@ def test_forked_loader_workers():
     torch.testing.assert_close(torch.cat(batches), right)
 
 
-@pytest.mark.parametrize(("in_dim", "extras"), [(4, ""), (64, "prior bias")])
-def test_opcheck(in_dim, extras):
-    operands = draw(in_dim=in_dim, extras=extras)
+@pytest.mark.parametrize(("batch", "in_dim", "extras"), [(5, 4, ""), (2, 1024, "prior bias"), (17, 1024, "prior")])
+def test_opcheck(batch, in_dim, extras):
+    operands = draw(batch, in_dim=in_dim, extras=extras)
     inputs = [operands.get(name) for name in ("u", "weight", "prior", "bias")]
     forward, backward = torch.ops.capsnet.cpu_routing.default, torch.ops.capsnet.cpu_routing_backward.default
     assert set(torch.library.opcheck(forward, (*inputs, 3, True, False)).values()) == {"SUCCESS"}
@@ -135,8 +151,8 @@ assert "numba" not in sys.modules
 from capsnet.ops.cpu import simd
 assert simd.__file__.startswith(sys.argv[1])
 simd.LANES = {8: 16, 16: 8}[simd.LANES]
-for in_dim in (3, 8, 16, 24, 64):
-    check(draw(37, 9, 10, in_dim, 18, extras="prior bias"), "cpu")
+for batch, in_dim in ((37, 3), (37, 8), (37, 16), (37, 24), (37, 64), (5, 64)):
+    check(draw(batch, 9, 10, in_dim, 18, extras="prior bias"), "cpu")
 """
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from capsnet.ops.cpu.jit import compile_as_written, subroutine
-from capsnet.ops.cpu.simd import LANES, Pointer, at, splat, transpose_square
+from capsnet.ops.cpu.simd import LANES, Pointer, at, numbers, splat, transpose_square
 
 # Constants to pass as arguments. numba would compile a subroutine again for each new mix of plain constants.
 NO: Any = np.False_
@@ -21,6 +21,18 @@ def fill(out: Pointer, count: int, number: float) -> None:
     compile_as_written()
     for k in range(count):
         out[k] = splat(out, number)
+
+
+@subroutine
+def sum_lanes(x: Pointer, count: int) -> None:
+    """Put the sum of each vector's lanes in all of them."""
+    compile_as_written()
+    for k in range(count):
+        lanes = numbers(at(x, k))
+        total = lanes[0]
+        for lane in range(1, LANES):
+            total += lanes[lane]
+        x[k] = splat(x, total)
 
 
 @subroutine

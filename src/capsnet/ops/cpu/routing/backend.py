@@ -38,23 +38,23 @@ BACKEND = Backend(route, refusal)
 def _forward(
     u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, passes: int, leaky: bool, detach: bool
 ) -> tuple[Tensor, ...]:
-    from capsnet.ops.cpu.routing import launch
+    from capsnet.ops.cpu.routing import forms
 
-    return launch.forward(u, weight, prior, bias, passes, leaky)
+    return forms.forward(u, weight, prior, bias, passes, leaky)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    from capsnet.ops.cpu.routing import launch
+    from capsnet.ops.cpu.routing import forms
 
-    return launch.backward(*arguments)
+    return forms.backward(*arguments)
 
 
 def _forward_shapes(
     u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, passes: int, leaky: bool, detach: bool
 ) -> tuple[Tensor, ...]:
-    from capsnet.ops.cpu.routing import launch
+    from capsnet.ops.cpu.routing import forms
 
-    return tuple(map(u.new_empty, [(u.shape[0], *weight.shape[1:3]), *launch.saved_shapes(u, weight, passes)]))
+    return tuple(map(u.new_empty, [(u.shape[0], *weight.shape[1:3]), *forms.saved_shapes(u, weight, passes)]))
 
 
 # `torch.library.custom_op` would import the whole of torch's compiler on its first call.

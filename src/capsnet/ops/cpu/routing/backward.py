@@ -1,11 +1,11 @@
 """The backward kernel. It takes the passes from the last to the first, in two stages each."""
 
 from capsnet.ops.cpu.jit import compile_as_written, share, staged_kernel, subroutine
-from capsnet.ops.cpu.routing.algebra import VECTOR, add_scaled, dot_rows, fill, transpose
+from capsnet.ops.cpu.routing.algebra import VECTOR, add_scaled, dot_rows, fill, sum_lanes, transpose
 from capsnet.ops.cpu.routing.capsules import softmax_backward, squash_backward
 from capsnet.ops.cpu.routing.gradients import factors_of, finish_children
-from capsnet.ops.cpu.routing.steps import SUMS, TOTAL, couple, join, load_children, state_of, vote
-from capsnet.ops.cpu.simd import LANES, Pointer, at, numbers, vectors
+from capsnet.ops.cpu.routing.steps import SUMS, TOTAL, couple, join, load_children, samples_of, state_of, vote
+from capsnet.ops.cpu.simd import Pointer, at, numbers, vectors
 
 
 @staged_kernel
@@ -52,8 +52,10 @@ def _start_parent(layer: Pointer, backward: Pointer, parts: int, current: int, b
     grad = at(total, size)
     if current == n.passes - 1:
         fill(grad, n.out_dim, 0.0)
-        samples = min(LANES, n.batch - block * LANES)
-        transpose(numbers(grad), VECTOR, at(b.grad, block * LANES * size + offset), size, samples, n.out_dim)
+        first, samples = samples_of(layer, block)
+        transpose(numbers(grad), VECTOR, at(b.grad, first * size + offset), size, samples, n.out_dim)
+        if n.folded:
+            sum_lanes(grad, n.out_dim)
     else:
         join(layer, parts, block, j, grad)
     squash_backward(grad, at(state_of(layer, block, current, SUMS), offset), n.out_dim)

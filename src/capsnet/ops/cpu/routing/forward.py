@@ -3,8 +3,8 @@
 from capsnet.ops.cpu.jit import compile_as_written, share, staged_kernel, subroutine
 from capsnet.ops.cpu.routing.algebra import VECTOR, add_scaled, fill, transpose
 from capsnet.ops.cpu.routing.capsules import squash
-from capsnet.ops.cpu.routing.steps import SUMS, TOTAL, couple, join, load_children, state_of, vote
-from capsnet.ops.cpu.simd import LANES, Pointer, at, numbers, vectors
+from capsnet.ops.cpu.routing.steps import SUMS, TOTAL, couple, join, load_children, samples_of, state_of, vote
+from capsnet.ops.cpu.simd import Pointer, at, numbers, vectors
 
 
 @staged_kernel
@@ -42,8 +42,8 @@ def _finish_parent(layer: Pointer, forward: Pointer, parts: int, current: int, b
         sums[e] += f.bias[offset + e]
     squash(parent, sums, n.out_dim)
     if current == n.passes - 1:
-        samples = min(LANES, n.batch - block * LANES)
-        transpose(at(f.result, block * LANES * size + offset), size, numbers(parent), VECTOR, n.out_dim, samples)
+        first, samples = samples_of(layer, block)
+        transpose(at(f.result, first * size + offset), size, numbers(parent), VECTOR, n.out_dim, samples)
     elif current > 0:
         for e in range(n.out_dim):
             parent[e] += state_of(layer, block, current - 1, TOTAL)[offset + e]

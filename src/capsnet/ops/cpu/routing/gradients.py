@@ -33,7 +33,7 @@ def finish_children(layer: Pointer, backward: Pointer, part: int, first: int, la
     group = max(1, _GROUP // n.out_dim)
     fill(uniform, n.parents, 1 / (n.parents + n.leaky))
     for block in range(n.blocks):
-        samples = min(LANES, n.batch - block * LANES)
+        used = LANES if n.folded else min(LANES, n.batch - block * LANES)
         for i in range(first, last if b.wants_weight else first):
             child = at(n.lanes, (block * n.children + i) * n.in_dim * LANES)
             _samples_to_rows(at(children, (i - first) * chunks * LANES), child, n.in_dim)
@@ -54,10 +54,10 @@ def finish_children(layer: Pointer, backward: Pointer, part: int, first: int, la
                     for chunk in range(chunks):
                         column = at(sums, top * chunks + chunk)
                         x = at(children, ((i - first) * chunks + chunk) * LANES)
-                        multiply(column, chunks, numbers(out), VECTOR, ONE, x, rows, samples, add)
+                        multiply(column, chunks, numbers(out), VECTOR, ONE, x, rows, used, add)
         if b.wants_u:
-            target = at(b.grad_u, (block * LANES * n.children + first) * n.in_dim)
-            transpose(target, n.children * n.in_dim, numbers(grad_children), VECTOR, (last - first) * n.in_dim, samples)
+            target = at(b.grad_u, block * n.block_step + first * n.child_step)
+            transpose(target, n.lane_step, numbers(grad_children), VECTOR, (last - first) * n.in_dim, used)
     for i in range(first, last if b.wants_weight and is_padded else first):
         source = numbers(at(padded, (i - first) * size * chunks))
         _crop(_grad_matrix(layer, backward, part, i), source, chunks * LANES, size, n.in_dim, b.adds_weight)

@@ -17,12 +17,14 @@ class Layer(NamedTuple):
     leaky: int
     has_prior: int
     voted: int  # the votes were worked out beforehand, and stand in for u, with D = J·E
-    tile: int  # children taken through all blocks at a time, so that their matrices are read from memory once
-    sample_step: int  # u's strides
+    folded: int  # a block is one sample, and its lanes hold LANES children at a time; `children` counts those groups
+    tile: int  # children taken through all blocks at a time, so their matrices are read from memory once; 1 if voted
+    block_step: int  # the strides of u and of its gradient
+    lane_step: int
     child_step: int
     u: Tensor  # (B, I, D)
     weight: Tensor  # (T, J, E, D)
-    prior: Tensor  # (I, J)
+    prior: Tensor  # (I, J), of vectors if folded
     lanes: Tensor  # (blocks, I, D): u, with samples along the lanes
     state: Tensor  # (blocks, passes, 2, J, E): a pass's weighted sums, and the total of the parents so far
     pieces: Tensor  # (parts, blocks, J, E): each part's share of a sum over the children
@@ -45,5 +47,5 @@ class Backward(NamedTuple):
     grad: Tensor  # (B, J, E)
     terms: Tensor  # (blocks, passes, 2, J, E): the total that a pass starts from, and the gradient of its sums
     factors: Tensor  # (blocks, I, passes − earliest, 2, J): the gradient of a pass's logits, and its couplings
-    grad_u: Tensor  # (B, I, D), contiguous
+    grad_u: Tensor  # (B, I, D)
     grad_weight: Tensor  # (T, J, E, D), and if matrices are shared, one of those for each part
