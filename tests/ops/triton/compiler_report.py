@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -33,22 +34,28 @@ def describe(kernel):
     }
 
 
-def compile_layer(capability, child_dim, parent_dim, passes, prior, detach, tf32):
+def compile_layer(capability, child_dim=8, parent_dim=16, passes=3, prior=False, detach=False, tf32=False):
     """Run a layer forward and backward, with each launch replaced by the compilation that would precede it."""
-    target, kernels, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
-    driver = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
-    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    kernels, run = {}, triton.JITFunction.run
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"sm_{capability}",  # the key of Triton's cache, apart from any real card's
+        get_current_stream=lambda device: 0,
+    )
 
     def compile_only(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
         kernels[kernel.hash] = kernel
 
-    triton.JITFunction.run = compile_only
     u, weight = torch.zeros(4, 4, child_dim), torch.zeros(4, 4, parent_dim, child_dim)
     logits, bias = (torch.zeros(4, 4), torch.zeros(4, parent_dim)) if prior else (None, None)
-    parents, *state = backend._forward(u, weight, logits, bias, passes, False, detach, not tf32)
-    backend._backward(parents, u, weight, logits, *state, False, detach, not tf32, [True, True, prior, prior])
-    return kernels.values()
+    with (
+        mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=card)),
+        mock.patch("triton.JITFunction.run", compile_only),
+    ):
+        parents, *state = backend._forward(u, weight, logits, bias, passes, False, detach, not tf32)
+        backend._backward(parents, u, weight, logits, *state, False, detach, not tf32, [True, True, prior, prior])
+    return [describe(kernel) for kernel in kernels.values()]
 
 
 if __name__ == "__main__":
@@ -61,4 +68,4 @@ if __name__ == "__main__":
     parser.add_argument("--detach", action="store_true")
     parser.add_argument("--tf32", action="store_true", help="as under autocast")
     for compiled in compile_layer(**vars(parser.parse_args())):
-        print(json.dumps(describe(compiled)))
+        print(json.dumps(compiled))
