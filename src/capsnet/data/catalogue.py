@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from functools import cache
 from importlib import import_module, resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,8 @@ def entries() -> dict[str, Entry]:
             RemoteFile(file, tuple(base + file + query for base in bases), checksum or None, size or None)
             for file, size, checksum in row["files"]
         ]
-        found[name] = Entry(**{"folder": name} | {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()})
+        fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}
+        found[name] = Entry(fields.pop("folder", name), **fields)
     return found
 
 

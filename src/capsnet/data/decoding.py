@@ -21,7 +21,7 @@ from capsnet.data.store import Array, Store, chunks, new_store, spans
 from capsnet.data.words import counted
 from capsnet.errors import CapsnetError
 
-_NOT_FINITE = "holds NaN or infinite values"
+_NOT_FINITE = "holds missing (NaN) or infinite values"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -88,15 +88,16 @@ def unreadable_warnings(source: Source, decoded: Decoded) -> list[str]:
 
 
 def _list_unreadable(source: Source, unreadable: dict[int, str]) -> list[str]:
-    return [f"{source.names[row]}: {cause}" for row, cause in sorted(unreadable.items())]
+    lines = [f"{source.names[row]}: {cause}" for row, cause in sorted(unreadable.items())]
+    if isinstance(source.items, Arrays) and len(lines) > 20:  # rows of one array need no roll call, unlike files
+        return [*lines[:20], f"and {len(lines) - 20:,} more"]
+    return lines
 
 
 def _unreadable_error(source: Source, unreadable: dict[int, str], origin: object) -> CapsnetError:
     lines = _list_unreadable(source, unreadable)
     if len(source.items) == 1:
         return CapsnetError(f"Cannot use {lines[0]}.")
-    if isinstance(source.items, Arrays) and len(lines) > 20:  # rows of one array need no roll call, unlike files
-        lines = [*lines[:20], f"and {len(lines) - 20:,} more"]
     remedy = "Mend or remove them" + (", or pass --skip-unreadable." if len(unreadable) < len(source.items) else ".")
     listing = "".join(f"\n  {line}" for line in lines)
     return CapsnetError(
@@ -215,7 +216,7 @@ class _SingleWalk(_Walk):
         if not _is_finite(raw.values[None])[0]:
             raise UnreadableError(_NOT_FINITE)
         model = self.request.model
-        if model and not (raw.is_picture_file and (model.depth == "uint8" or model.depth != raw.header.depth)):
+        if model and not (raw.is_picture_file and model.depth != raw.header.depth):
             self.seen.add(raw.values)
         return raw
 

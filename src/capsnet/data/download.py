@@ -10,6 +10,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -71,7 +72,7 @@ def _try_address(remote: RemoteFile, address: str, partial: IO[bytes], progress:
             continue
         if _is_intact(remote, partial):
             return None
-        failure = "the checksum is wrong"
+        failure = "the checksum is wrong" if remote.checksum else "it is not a zip archive"
         partial.truncate(0)
     return failure
 
@@ -120,8 +121,8 @@ def _connect(address: str, offset: int) -> http.client.HTTPResponse:
 
 
 def _is_intact(remote: RemoteFile, partial: IO[bytes]) -> bool:
-    if remote.checksum is None:
-        return True
+    if remote.checksum is None:  # a proxy's error page, at least, must not pass for the file
+        return not remote.name.endswith(".zip") or zipfile.is_zipfile(partial)
     algorithm, expected = remote.checksum.split(":")
     digest = hashlib.new(algorithm, usedforsecurity=False)
     partial.seek(0)

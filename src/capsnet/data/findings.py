@@ -1,5 +1,6 @@
 """What was understood of a data set, and what looks wrong with it, in words."""
 
+import unicodedata
 from itertools import combinations
 
 import numpy as np
@@ -96,7 +97,7 @@ def _class_sizes(data: Prepared) -> list[str]:
         )
     spellings: dict[str, list[str]] = {}
     for name in map(str, classes):
-        spellings.setdefault(name.casefold().strip(), []).append(name)
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" ."), []).append(name)
     if alike := [" / ".join(names) for names in spellings.values() if len(names) > 1]:
-        warnings.append(f"Some classes differ only in letter case or spaces, and are kept apart: {some(alike)}.")
+        warnings.append(f"Some classes differ only in letter case or spelling, and are kept apart: {some(alike)}.")
     return warnings

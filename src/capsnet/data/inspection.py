@@ -48,7 +48,7 @@ def inspect_data(
         request,
         origin,
     ):
-        data = prepare(found, request, origin)
+        data = prepare(found, request, origin, must_split=False)
     counts = {split: data.labels.counts(rows).tolist() for split, rows in data.splits.items()}
     preprocessing, warnings = data.decoded.preprocessing, find_warnings(data)
     if data.decoded.unreadable and not options.skip_unreadable:

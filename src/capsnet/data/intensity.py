@@ -14,11 +14,11 @@ def with_range(geometry: Preprocessing, extremes: Array, options: DataOptions, o
     """Complete a preprocessing from the lowest and highest value of each training sample, (N, 2)."""
     low, high = float(extremes[:, 0].min()), float(extremes[:, 1].max())
     if low == high:
-        raise CapsnetError(f"Every value in {origin} is {low:g}, so there is nothing to learn.")
+        raise CapsnetError(f"Every training value in {origin} is {low:g}. Check that the files are the right ones.")
     if fixed := options.fixed_range:
         if high <= fixed[0] or low >= fixed[1]:
             raise CapsnetError(
-                f"The values of {origin} run from {low:g} to {high:g}, all outside the range asked for, {fixed[0]:g} to "
+                f"The values of {origin} run from {low:g} to {high:g}, outside the range asked for, {fixed[0]:g} to "
                 f"{fixed[1]:g}. Change --window or --intensity-range."
             )
         return replace(geometry, low=float(fixed[0]), high=float(fixed[1]), clip=True)
@@ -49,11 +49,12 @@ class Seen:
             return
         span = model.high - model.low
         # A signal may well leave its training range, and a window is meant to cut values off.
-        margin = span * (20 if model.kind == "signal" else 1 if model.depth == "uint8" else 4)
+        margin = span * (20 if model.kind == "signal" else 1 if (model.low, model.high) == (0, 255) else 4)
         too_large = not model.clip and (self.low < model.low - margin or self.high > model.high + margin)
         # Values scaled to 0..1 or standardised, given to a model that learnt from much larger ones.
         largest = 6 if self.low < 0 and model.low >= 0 else 1.001
-        too_small = span >= 15 * largest and self.low < self.high and max(-self.low, self.high) <= largest
+        factor = 200 if model.kind == "signal" else 15  # one spike can widen a signal's range many times over
+        too_small = span >= factor * largest and self.low < self.high and max(-self.low, self.high) <= largest
         if too_large or too_small:
             raise CapsnetError(
                 f"The values of {origin} run from {self.low:.4g} to {self.high:.4g}, but the model learnt from values "

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from capsnet.data.store import Array
-from capsnet.data.words import natural_key, some
+from capsnet.data.words import natural_key, printable, some
 from capsnet.errors import CapsnetError, format_shape
 
 Classes = tuple[str, ...] | tuple[int, ...]
@@ -134,7 +134,7 @@ def _keep(classes: Sequence[Any], kept: Array) -> Classes:
 
 def _tidy(name: str) -> str:
     """macOS stores é in file names as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", printable(name))
 
 
 def _classes_of(names: set[str]) -> tuple[Classes, dict[str, int]]:

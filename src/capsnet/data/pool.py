@@ -56,25 +56,33 @@ class Prepared:
     supplied: tuple[str, ...]  # the splits that the source itself has
 
 
-def prepare(source: Source, request: Request, origin: str) -> Prepared:
-    labels = labels_of(source, origin).as_task(request.options.task, origin)
-    check_classes(labels, slice(None), origin)
+def prepare(source: Source, request: Request, origin: str, *, must_split: bool = True) -> Prepared:
+    """Decode, split, and scale by the train split. Without `must_split`, a set too small to split gets a warning."""
+    listed = labels_of(source, origin).as_task(request.options.task, origin)
+    check_classes(listed, slice(None), origin)  # before the slow part
     decoded = decode(source, request, origin)
-    labels = labels.without_empty_classes(decoded.rows)
-    check_classes(labels, decoded.rows, origin)
+    labels, warnings = listed.without_empty_classes(decoded.rows), list(source.warnings)
+    if len(labels.classes) < len(listed.classes):
+        warnings.append(
+            f"Left out classes with no samples: {some(c for c in listed.classes if c not in labels.classes)}."
+        )
     given = supplied_splits(source, decoded.rows)
     if "train" not in given:
         if len(given) > 1:
             raise CapsnetError(f"{origin} has {' and '.join(given)} splits but no train split. Add one, or rename one.")
         if "all" not in given:
-            note = f"{origin} has only a {next(iter(given))} split, so training takes its samples from that."
-            source = replace(source, warnings=[*source.warnings, note])
+            warnings.append(f"{origin} has only a {next(iter(given))} split, so training takes its samples from that.")
+        given = {"train": decoded.rows}
+    check_classes(labels, given["train"], origin if len(given) == 1 else f"The train split of {origin}")
     splitter = Splitter.of(labels.targets, decoded.fingerprints, source.groups)
-    start = given if "train" in given else {"train": decoded.rows}
-    check_classes(labels, start["train"], f"The train split of {origin}")
-    splits = splitter.complete(start, request.options, request.seed, origin)
+    try:
+        splits = splitter.complete(given, request.options, request.seed, origin)
+    except CapsnetError as error:
+        if must_split:
+            raise
+        splits, warnings = given, [*warnings, str(error)]
     decoded.rescale(with_range(decoded.preprocessing, decoded.extremes[splits["train"]], request.options, origin))
-    return Prepared(origin, source, decoded, labels, splitter, splits, tuple(start))
+    return Prepared(origin, replace(source, warnings=warnings), decoded, labels, splitter, splits, tuple(given))
 
 
 def labels_of(source: Source, origin: str) -> Labels:

@@ -90,6 +90,10 @@ class Preprocessing:
         steps = None
         if raw.spacing and self.spacing:
             steps = [wanted / given for wanted, given in zip(self.spacing, raw.spacing, strict=True)]
+            seen = np.array(steps) * self.shape[1:] / values.shape[1:]  # the field of view over the volume's extent
+            if seen.min() > 10 or seen.max() < 0.1:
+                extent = "×".join(f"{mm:.3g}" for mm in np.array(raw.spacing) * values.shape[1:])
+                raise UnreadableError(f"spans {extent} mm, over ten times more or less than is needed; check its units")
         return self.fit_batch(values[None], steps)[0]
 
     def fit_batch(self, values: Array, steps: list[float] | None = None) -> Array:

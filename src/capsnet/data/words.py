@@ -34,6 +34,11 @@ def natural_key(name: object) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(name)
 
 
+def printable(name: str) -> str:
+    """A file's name with any bytes that are not valid text spelt out, so that it can be printed and stored."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def some(names: Iterable[object], most: int = 6) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pydicom
+from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
 from capsnet.data.files import Series
@@ -59,13 +60,17 @@ def probe(item: Path | Series) -> Header:
 def read(item: Path | Series) -> Raw:
     with warnings.catch_warnings(action="ignore"):  # pydicom warns of every departure from the standard
         frames, grid = _arrange(item)
-        values = np.stack([_values(frame) for frame in frames], axis=1)
+        stored = {path: _stored(path) for path in {frame.path for frame in frames}}
+        values = np.stack([_values(frame, stored[frame.path][frame.index]) for frame in frames], axis=1)
     return grid.orient(values) if grid else Raw(values[:, 0])
 
 
 def _header(path: Path) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+    except Exception as error:  # pydicom raises errors of many types on a damaged file
+        raise UnreadableError(f"{path.name} is cut off or damaged") from error
     if not (file.get("Rows") and file.get("Columns")):
         raise UnreadableError(f"{path.name} is not a DICOM picture, or is a damaged one")
     if file.Rows * file.Columns > MAX_PIXELS:
@@ -122,15 +127,20 @@ def _ordered(frames: list[_Frame], normal: Array) -> tuple[list[_Frame], float]:
     return [frames[index] for index in np.argsort(heights)], float(steps.mean())
 
 
-def _values(frame: _Frame) -> Array:
+def _stored(path: Path) -> Array:
+    """A file's frames as they are stored, (frames, H, W) or (frames, H, W, 3)."""
+    file = pydicom.dcmread(path, force=True)
+    if "TransferSyntaxUID" not in file.file_meta:  # old files have no preamble, and use the default encoding
+        file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+    syntax = file.file_meta.TransferSyntaxUID
+    if not get_decoder(syntax).is_available:
+        raise UnreadableError(f"compressed as {syntax.name}; to read it, run: pip install 'pylibjpeg[all]'")
+    return file.pixel_array if int(file.get("NumberOfFrames") or 1) > 1 else file.pixel_array[None]
+
+
+def _values(frame: _Frame, stored: Array) -> Array:
     """(C, H, W) in the modality's units, with higher values brighter."""
     file = frame.file
-    if "TransferSyntaxUID" in file.file_meta:
-        stored = pydicom.pixels.pixel_array(frame.path, index=frame.index)
-    else:  # old files have no preamble, and use the default encoding
-        whole = pydicom.dcmread(frame.path, force=True)
-        whole.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
-        stored = pydicom.pixels.pixel_array(whole, index=frame.index)
     if file.get("PhotometricInterpretation") == "PALETTE COLOR":
         stored = apply_color_lut(stored, file)
     if stored.ndim == 3:

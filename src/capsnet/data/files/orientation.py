@@ -37,5 +37,5 @@ class Grid:
 
     def orient(self, values: Array) -> Raw:
         order = self.order
-        backwards = [1 + place for place, axis in enumerate(order) if self.steps[axis, 2 - place] < 0]
+        backwards = tuple(1 + place for place, axis in enumerate(order) if self.steps[axis, 2 - place] < 0)
         return Raw(np.flip(values.transpose(0, *(1 + axis for axis in order)), backwards), self.header.spacing)

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
@@ -45,12 +46,14 @@ def read(item: Path | Image.Image) -> Raw:
 
 @contextmanager
 def _opened(item: Path | Image.Image) -> Iterator[Image.Image]:
-    with warnings.catch_warnings(action="ignore"):  # about size, which is checked here, and about odd metadata
+    # Pillow's warnings are about size, which is checked here, and about odd metadata.
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         if isinstance(item, Image.Image):
             yield item
             return
         try:
-            image = _open(item)
+            # Given a path, Pillow maps a plain TIFF into memory, and then garbles one that must be turned.
+            image = _open(stack.enter_context(item.open("rb")))
         except Image.DecompressionBombError as error:
             raise UnreadableError(_TOO_LARGE) from error
         except UnidentifiedImageError as error:
@@ -63,12 +66,12 @@ def _opened(item: Path | Image.Image) -> Iterator[Image.Image]:
             yield image
 
 
-def _open(path: Path) -> Image.Image:
+def _open(file: IO[bytes]) -> Image.Image:
     try:
-        return Image.open(path, formats=_FORMATS[:2])  # these need none of Pillow's other plug-ins loaded
+        return Image.open(file, formats=_FORMATS[:2])  # these need none of Pillow's other plug-ins loaded
     except UnidentifiedImageError:
         Image.init()
-        return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _pages(image: Image.Image) -> int:

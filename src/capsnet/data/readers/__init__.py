@@ -11,15 +11,17 @@ Other packages add theirs under the entry-point group "capsnet.readers", and tho
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Protocol, cast
 
+from capsnet.data.archives import is_archive, unpack
 from capsnet.data.cache import scratch_folder
 from capsnet.data.listing import contents, files_at
-from capsnet.data.source import Request, Source
+from capsnet.data.source import Arrays, Request, Source
 from capsnet.data.words import some, split_mentioned
 from capsnet.errors import CapsnetError
 
@@ -63,12 +65,13 @@ def read(path: Path, request: Request, stack: ExitStack, depth: int = 0) -> Sour
     """Read a path, looking inside wrapping folders and archives. Unpacked files last as long as `stack`."""
     reader, inner = _find(path)
     if reader is not None:
-        return reader.read(inner, request)
+        source = reader.read(inner, request)
+        if inner == path or request.needs_labels or isinstance(source.items, Arrays):
+            return source
+        return replace(source, names=[(inner.relative_to(path) / name).as_posix() for name in source.names])
     archives = _archives_at(inner)
     if not archives or depth >= _MOST_NESTED_ARCHIVES:
         raise _unrecognised(inner)
-    from capsnet.data.archives import unpack
-
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unpacked-", dir=scratch_folder())))
     for archive in archives:
         unpack(archive, folder / str(split_mentioned(archive.name)) if len(archives) > 1 else folder, request)
@@ -90,8 +93,6 @@ def _find(path: Path) -> tuple[Reader | None, Path]:
 
 def _archives_at(path: Path) -> list[Path]:
     """The only archive, or one for each split."""
-    from capsnet.data.archives import is_archive
-
     archives = [file for file in files_at(path) if is_archive(file)]
     splits = {split_mentioned(archive.name) for archive in archives} - {None}
     return archives if len(archives) in (1, len(splits)) else []

@@ -11,7 +11,7 @@ from capsnet.data import files
 from capsnet.data.labels import Labels
 from capsnet.data.listing import contents
 from capsnet.data.source import Request, Source
-from capsnet.data.words import SPLITS, counted, some, split_named
+from capsnet.data.words import SPLITS, counted, printable, some, split_named
 from capsnet.errors import CapsnetError
 
 _CONTAINER = re.compile(
@@ -81,7 +81,7 @@ def _warnings(root: Path, ignored: list[Path], others: list[Path]) -> list[str]:
 
 
 def _name(path: Path, root: Path) -> str:
-    return path.relative_to(root).as_posix()
+    return printable("/".join(path.parts[len(root.parts) :]) or ".")
 
 
 def _filled(folder: Path) -> list[Path]:

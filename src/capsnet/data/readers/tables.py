@@ -111,6 +111,8 @@ def _items(parts: list[Part], origin: Path) -> Arrays | list[object]:
         return [item for part in parts if not isinstance(part.items, Arrays) for item in part.items]
     if len(arrays) < len(parts) or len({array.blocks[0].shape[1:] for array in arrays}) > 1:
         raise CapsnetError(f"The tables in {origin} do not match: {some(p.notes[0] for p in parts)}. Save them alike.")
+    if len({tuple(map(key, part.value_titles)) for part in parts if part.value_titles}) > 1:
+        raise CapsnetError(f"The tables in {origin} name or order their columns differently. Save them alike.")
     return Arrays([array.blocks[0] for array in arrays], arrays[0].layout)
 
 

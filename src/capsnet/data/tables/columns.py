@@ -14,8 +14,9 @@ from capsnet.data.words import some, split_named
 from capsnet.errors import CapsnetError
 
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n"}
-_WHOLE = re.compile(r"[-+]?\d+([.,]0*|([.,]\d*)?[eE][-+]?\d{1,3})")
-_NO_LABEL = {"", "nan", "n/a", "#n/a", "null"}
+_WHOLE = re.compile(r"[-+−]?(?!0\d)\d+([.,]0{1,2}|[.,]0{4,}|\.000|([.,]\d*)?[eE][-+]?\d{1,3})?")  # 007 is a name
+_NO_LABEL = {"", "nan", "n/a", "null"}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|NUM!|REF!|VALUE!)|-?inf")
 _PLURALS = {"labels", "tags", "classes", "categories", "targets", "findinglabels"}
 
 
@@ -76,10 +77,12 @@ def read_split(cell: str, title: str, place: str) -> str:
 
 
 def whole(cell: str) -> str:
-    """1.0 and 1.0000000e+000 as 1."""
-    if _WHOLE.fullmatch(cell) and abs(value := float(cell.replace(",", "."))) < 2**53 and value.is_integer():
-        return str(int(value))
-    return cell
+    """1.0 and 1.0000000e+000 as 1; any other text with its blanks evened out."""
+    if _WHOLE.fullmatch(cell):
+        value = float(cell.replace(",", ".").replace("−", "-"))
+        if abs(value) < 2**53 and value.is_integer():
+            return str(int(value))
+    return " ".join(cell.split())
 
 
 def is_blank(cell: str) -> bool:
@@ -95,6 +98,10 @@ def read_labels(cells: Cells, options: DataOptions, notes: list[str]) -> Labels:
         return _read_ticks(cells)
     values = [row[0] for row in cells.rows]
     distinct = {value for value in values if not is_blank(value)}
+    if broken := next((row for row, value in enumerate(values, 1) if _SPREADSHEET_ERROR.fullmatch(value)), None):
+        raise CapsnetError(
+            f"{cells.places[broken - 1]} has the label {values[broken - 1]!r}. Mend the formula behind it."
+        )
     tidy = {value: whole(value) for value in distinct}
     lists = all(value[0] + value[-1] in ("[]", "{}") for value in distinct) and options.label_separator is None
     separator = "," if lists else _separator(set(tidy.values()), cells.titles[0], options)
@@ -121,7 +128,7 @@ def _separator(cells: set[str], title: str, options: DataOptions) -> str | None:
     """What separates labels in a cell. Commas and spaces also occur in names, so their parts must recur."""
     if options.label_separator:
         return {"none": None, "space": " "}.get(options.label_separator, options.label_separator)
-    several = options.task == "multi-label"
+    several = options.task == "multi-label" or key(title) in _PLURALS
     for separator in ";|, " if options.task != "single-label" else "":
         if not any(separator in cell for cell in cells):
             continue
@@ -130,7 +137,7 @@ def _separator(cells: set[str], title: str, options: DataOptions) -> str | None:
             return separator
         alone = len(cells & set(tokens))
         recurring = len(tokens) < len(cells) or alone == len(tokens)
-        if separator == " " and recurring and (several or key(title) in _PLURALS or 2 * alone > len(tokens)):
+        if separator == " " and recurring and (several or 2 * alone > len(tokens)):
             return separator
     return None
 

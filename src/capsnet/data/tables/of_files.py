@@ -1,5 +1,6 @@
 """A table that names a file in each row."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from capsnet.data.files import ending_of
@@ -48,12 +49,14 @@ def read_files(table: Table, column: int, split: str | None, request: Request, l
     if split_at is not None and request.needs_labels:
         title = table.title(split_at)
         splits = [columns.read_split(row.cells[split_at], title, f"Line {row.line} of {table.path}") for row in rows]
-    roles = {"files": [column], "labels": labels, "splits": [split_at], "groups": [group_at]}
-    used = [
-        f"{role} from {some(table.title(c) for c in at if c is not None)}"
-        for role, at in roles.items()
-        if set(at) - {None}
-    ]
+    roles: dict[str, Sequence[int | None]] = {
+        "files": [column],
+        "labels": labels,
+        "splits": [split_at],
+        "groups": [group_at],
+    }
+    titles = {role: [table.title(at) for at in places if at is not None] for role, places in roles.items()}
+    used = [f"{role} from {some(found)}" for role, found in titles.items() if found]
     return Part(
         table,
         [locator.find(row.cells[column], splits[n] if splits else split) for n, row in enumerate(rows)],
@@ -70,7 +73,7 @@ def read_files(table: Table, column: int, split: str | None, request: Request, l
 def _label_columns(table: Table, rows: list[Row], taken: set[int | None], options: DataOptions) -> list[int]:
     if options.label_column:
         return columns.asked_labels(table, options)
-    taken = taken.union(*(table.with_role(role) for role in ("id", "file", "group")))
+    taken = taken.union(*(table.with_role(role) for role in ("id", "file", "group", "remark")))
     taken |= {column for column in table.with_role("split") if options.split_column == "none"}
     free = [c for c in range(table.width) if c not in taken and any(row.cells[c] for row in rows)]
     if table.header:  # a column with no name is a row number or a remark

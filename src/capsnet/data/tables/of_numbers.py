@@ -18,6 +18,8 @@ from capsnet.data.words import some
 from capsnet.errors import CapsnetError
 
 _PIXEL = re.compile(r"(pixel|pix|px)[-_ ]?\d[\d_]*|\d+x\d+", re.IGNORECASE)
+_NUMBERED = re.compile(r"(\D+)(\d{1,9})")
+_OTHER_ROLES = ("id", "file", "remark", "group", "split")
 
 
 def read_numbers(table: Table, request: Request, label_place: int | None = None) -> Part:
@@ -30,8 +32,7 @@ def read_numbers(table: Table, request: Request, label_place: int | None = None)
     labels = columns.asked_labels(table, options)
     if not options.label_column:
         labels = columns.named_label(table, range(table.width))
-    ids = [column for column in _id_columns(table) if column not in labels]
-    taken = {split_at, group_at, *ids, *labels, *table.with_role("group"), *table.with_role("split")}
+    taken = {split_at, group_at, *labels, *_other_columns(table)}
     values = [column for column in range(table.width) if column not in taken]
     if len(values) < 2:
         raise CapsnetError(
@@ -46,8 +47,9 @@ def read_numbers(table: Table, request: Request, label_place: int | None = None)
         for column, cells in kept.items():
             cells.append(row.cells[column])
     if not (labels or options.label_column):
-        labels = [label_place] if label_place in kept else _unnamed_label(table, values, kept, request)  # type: ignore[list-item]
+        labels = [label_place] if label_place in kept else _unnamed_label(table, values, kept, request)
         values = [column for column in values if column not in labels]
+    values = _in_order(table, values)
     pixels = all(_PIXEL.fullmatch(table.title(column)) for column in values) and math.isqrt(len(values)) ** 2 == len(
         values
     )
@@ -69,18 +71,30 @@ def read_numbers(table: Table, request: Request, label_place: int | None = None)
         splits,
         None if group_at is None else kept[group_at],
         [f"{table.path.name}: {len(values):,} values a row; {label_note}"],
+        [table.title(column) for column in values] if table.header else None,
     )
 
 
-def _id_columns(table: Table) -> list[int]:
+def _other_columns(table: Table) -> list[int]:
+    """Columns that hold neither values nor labels: names, remarks, row numbers and a blank margin."""
+    margin = min(next(column for column, cell in enumerate(row.cells) if cell) for row in table.head)
     unnamed = [0] if table.header and not table.header[0] else []
-    empty = [c for c in range(table.width) if not (table.header and table.header[c]) and not any(table.first_cells(c))]
-    return table.with_role("id") + table.with_role("file") + unnamed + [c for c in empty if c == empty.index(c)]
+    return [*unnamed, *range(margin if not table.header else 0), *(c for r in _OTHER_ROLES for c in table.with_role(r))]
+
+
+def _in_order(table: Table, values: list[int]) -> list[int]:
+    """Columns such as pixel0, pixel1, pixel10 by their numbers, in case they were sorted as text."""
+    matches = [_NUMBERED.fullmatch(table.title(column)) for column in values]
+    numbers = {column: int(match[2]) for column, match in zip(values, matches, strict=True) if match}
+    one_family = len({match and match[1] for match in matches}) == 1
+    return (
+        sorted(values, key=numbers.__getitem__) if one_family and len(set(numbers.values())) == len(values) else values
+    )
 
 
 def _parse(table: Table, values: list[int], count: int, mark: str, request: Request) -> Array:
     store = new_store((count, len(values)), np.float32, memory_budget(request.options))
-    together = slice(values[0], values[-1] + 1) if values[-1] - values[0] + 1 == len(values) else None
+    together = slice(values[0], values[-1] + 1) if values == list(range(values[0], values[-1] + 1)) else None
     for index, (line, cells) in enumerate(table.rows()):
         row = Row(line, cells[together] if together else [cells[column] for column in values])
         with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
@@ -118,7 +132,7 @@ def _unnamed_label(table: Table, values: list[int], kept: dict[int, list[str]], 
 
 
 def _could_be_label(cell: str) -> bool:
-    return not is_number(cell) or columns.whole(cell.replace("−", "-")).lstrip("+-").isdecimal()
+    return not is_number(cell) or columns.whole(cell).lstrip("+-").isdecimal()
 
 
 def _looks_like_labels(cells: list[str]) -> bool:

@@ -19,3 +19,4 @@ class Part:
     splits: list[str] | None
     groups: list[str] | None
     notes: list[str]
+    value_titles: list[str] | None = None

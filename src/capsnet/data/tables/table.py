@@ -22,6 +22,7 @@ NAMES = {
     "diagnosis dx findinglabels",
     "split": "split splits set subset partition usage phase stage fold dataset isvalid",
     "group": "group groups groupid patient patientid subject subjectid participant participantid case caseid lesionid",
+    "remark": "remark remarks note notes comment comments",
 }
 _ROLES = {name: role for role, names in NAMES.items() for name in names.split()}
 _HEAD_ROWS = 60
@@ -55,7 +56,8 @@ class Table:
         names = None if header is None else [header.cells[0].lstrip("# "), *header.cells[1:]]
         if names is not None and _filled(names) == usual - 1 and _counts_up([row.cells[0] for row in head]):
             names = ["", *names]  # R leaves its row names out of the header
-        width = _filled(names) if names else max(_filled(row.cells) for row in head if len(row.cells) <= usual + 1)
+        # In a list of files, most rows may lack a label.
+        width = _filled(names) if names else usual if usual > 1 else min(2, max(_filled(row.cells) for row in head))
         skipped = [row.line for row in rows[:start] if row is not header]
         notes = [f"{path.name}: skipped line(s) {some(skipped)}, above the table"] if skipped else []
         if text.encoding == GUESSED_ENCODING and not options.encoding:
@@ -107,7 +109,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _is_remark(row: Row) -> bool:
-    return row.cells[0].startswith(("# ", "sep=")) and _filled(row.cells) == 1 and not ending_of(row.cells[0])
+    return row.cells[0].startswith(("# ", "sep=", "```")) and _filled(row.cells) == 1 and not ending_of(row.cells[0])
 
 
 def _counts_up(cells: list[str]) -> bool:
