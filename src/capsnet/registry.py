@@ -24,6 +24,10 @@ class Registry(Generic[T]):
     def names(self) -> list[str]:
         return list(self._with_plugins())
 
+    def summaries(self) -> dict[str, str]:
+        """Each name with the first line of its class's docstring."""
+        return {name: (self.get(name).__doc__ or "").strip().partition("\n")[0] for name in self.names()}
+
     def register(self, name: str, member: type[T]) -> None:
         taken = self._entries.get(name)
         # A notebook cell that runs again defines its class anew.

@@ -14,6 +14,7 @@ MODELS: Registry[CapsuleModel] = Registry(
     CapsuleModel,
     "capsnet.models",
     {
+        "small": "capsnet.models.small:Small",
         "sabour": "capsnet.models.sabour:Sabour",
     },
 )

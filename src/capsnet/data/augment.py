@@ -1,0 +1,120 @@
+"""Random changes to whole batches of signals, pictures or volumes, on the batch's own device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """The largest change of each kind. Half of the samples are mirrored, half turned and zoomed, half erased."""
+
+    shift: float = 0.0  # share of each side
+    rotate: float = 0.0  # degrees
+    zoom: float = 0.0  # share of the size, on each axis by itself
+    mirror: bool = False  # along the last axis
+    contrast: float = 0.0  # share of the contrast, and of the brightness
+    erase: float = 0.0  # side of a blanked box, as a share of each side
+
+    def __call__(
+        self, x: Tensor, generator: torch.Generator, part: slice = slice(None), of: int | None = None
+    ) -> Tensor:
+        """Change the batch x (B, C, *size). The generator is on x's device.
+
+        If x is a `part` `of` a larger batch, it changes as it would have within that batch.
+        """
+        draw = _Draw(x, generator, part, of or len(x))
+        if self.mirror:
+            x = draw.either(x, x.flip(-1))
+        shifted = _shift(x, self.shift, draw) if self.shift else x
+        # Warping blurs. If every sample were warped, the sharp ones met after training would look foreign.
+        x = draw.either(shifted, _warp(x, self, draw)) if self.zoom or self.rotate else shifted
+        if self.contrast:
+            x = _vary_contrast(x, self.contrast, draw)
+        if self.erase:
+            x = draw.either(x, _erase(x, self.erase, draw))
+        return x
+
+    def __str__(self) -> str:
+        parts = {
+            f"shifts of {self.shift:.0%}": self.shift,
+            f"turns of {self.rotate:g}°": self.rotate,
+            f"zooms of {self.zoom:.0%}": self.zoom,
+            "mirroring": self.mirror,
+            f"contrast ±{self.contrast:.0%}": self.contrast,
+            f"an erased box of {self.erase:.0%}": self.erase,
+        }
+        return ", ".join(text for text, amount in parts.items() if amount) or "none"
+
+
+@dataclass
+class _Draw:
+    """Uniform numbers in −1..1 for each sample of a batch."""
+
+    x: Tensor
+    generator: torch.Generator
+    part: slice
+    of: int
+
+    def __call__(self, *shape: int) -> Tensor:
+        return self.x.new_empty(self.of, *shape).uniform_(-1, 1, generator=self.generator)[self.part]
+
+    def per_sample(self) -> Tensor:
+        return self(*[1] * (self.x.ndim - 1))
+
+    def either(self, one: Tensor, other: Tensor) -> Tensor:
+        return torch.where(self.per_sample() < 0, one, other)
+
+
+def _along(axis: int, x: Tensor) -> Tensor:
+    """The indices of one axis of x, shaped to broadcast against it."""
+    return torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.ndim - 1 - axis))
+
+
+def _shift(x: Tensor, share: float, draw: _Draw) -> Tensor:
+    """Shift by whole pixels, which blurs nothing. The edge is repeated: it suits any background."""
+    for axis in range(2, x.ndim):
+        side = x.shape[axis]
+        offsets = (draw.per_sample() * (round(share * side) + 0.499)).round().long()
+        x = x.gather(axis, (_along(axis, x) + offsets).clamp(0, side - 1).expand_as(x))
+    return x
+
+
+def _warp(x: Tensor, amounts: Augmentation, draw: _Draw) -> Tensor:
+    if x.ndim == 3:
+        flat = Augmentation(shift=amounts.shift, zoom=amounts.zoom)
+        return _warp(x.unsqueeze(2), flat, draw).squeeze(2)
+    rank = x.ndim - 2
+    # The sampling grid runs from −1 to 1 on every axis. Turn in pixels, or an oblong picture would be sheared.
+    sides = torch.stack([x.new_full((), side) for side in reversed(x.shape[2:])])
+    turn = _rotations(rank, math.radians(amounts.rotate), draw) * sides / sides.unsqueeze(1)
+    matrix = turn * (1 + amounts.zoom * draw(1, rank))
+    offset = 2 * amounts.shift * draw(rank, 1)
+    grid = functional.affine_grid(torch.cat([matrix, offset], dim=2), list(x.shape), align_corners=False)
+    return functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
+
+
+def _rotations(rank: int, largest: float, draw: _Draw) -> Tensor:
+    """A matrix (B, rank, rank) for each sample: Rodrigues' formula, about a random axis."""
+    spin = draw(rank, rank).triu(1)
+    spin = functional.normalize(spin.flatten(1), dim=1).view_as(spin)
+    spin = spin - spin.mT
+    angle = largest * draw(1, 1)
+    return torch.eye(rank, device=spin.device) + angle.sin() * spin + (1 - angle.cos()) * spin @ spin
+
+
+def _vary_contrast(x: Tensor, share: float, draw: _Draw) -> Tensor:
+    mean = x.mean(tuple(range(1, x.ndim)), keepdim=True)
+    return (x - mean) * (1 + share * draw.per_sample()) + mean * (1 + share * draw.per_sample())
+
+
+def _erase(x: Tensor, share: float, draw: _Draw) -> Tensor:
+    inside = torch.ones((), dtype=torch.bool, device=x.device)
+    for axis in range(2, x.ndim):
+        side = x.shape[axis]
+        centre = (draw.per_sample() + 1) * side / 2
+        inside = inside & ((_along(axis, x) + 0.5 - centre).abs() < share * side / 2)
+    return torch.where(inside, x.mean(tuple(range(2, x.ndim)), keepdim=True), x)

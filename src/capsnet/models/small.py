@@ -1,0 +1,80 @@
+"""The default model: a few batch-normalised convolutions, fitted to the input's shape, under two capsule layers."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor
+
+from capsnet.models.base import CapsuleModel, ModelOptions, Recipe
+from capsnet.models.stages import Sizes, Stage, Window, build_stages, fit_stages
+from capsnet.nn import MaskedDecoder, PrimaryCapsules
+from capsnet.settings import Count
+
+_MOST_DRAWN_VALUES = 4096
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallOptions(ModelOptions):
+    shared: bool = True
+    width: Count = 24
+    first_positions: Count = 256
+    primary_types: Count = 12
+    primary_dim: Count = 8
+    decoder_widths: Annotated[Sizes, msgspec.Meta(max_length=100)] = (64, 128)
+    stages: Annotated[tuple[Stage, ...], msgspec.Meta(max_length=100)] | None = None
+    primary_window: Window | None = None
+    decoder_grid: Sizes | None = None
+
+
+class Small(CapsuleModel):
+    """The default. Fits itself to any signal, picture or volume, and trains in minutes on a CPU."""
+
+    Options = SmallOptions
+    recipe = Recipe(optimizer="muon", learning_rate=8e-3, batch_size=128)
+
+    @classmethod
+    def options_for(cls, effort: float) -> dict[str, object]:
+        return {"first_positions": 1024 if effort > 0 else 256}
+
+    def __init__(
+        self, input_shape: tuple[int, ...], num_classes: int, options: SmallOptions, backend: str = "auto"
+    ) -> None:
+        stages, window = fit_stages(input_shape[1:], options.width, options.first_positions)
+        stages, window = options.stages or stages, options.primary_window or window
+        grid = options.decoder_grid or _decoder_grid(input_shape)
+        resolved = replace(options, stages=stages, primary_window=window, decoder_grid=grid)
+        super().__init__(input_shape, num_classes, resolved, backend)
+
+        self.features, (channels, *size) = build_stages(stages, input_shape, self.convolution_backend)
+        positions = math.prod(window.applied_to(size))
+        self.primary = PrimaryCapsules(
+            channels,
+            options.primary_types,
+            options.primary_dim,
+            window.kernel,
+            rank=len(size),
+            stride=window.stride,
+            padding=window.padding,
+            batch_norm=positions > 1,
+            backend=self.convolution_backend,
+        )
+        self.classes = self.class_capsules(positions, options.primary_types, options.primary_dim)
+        if options.decoder:
+            widths = options.decoder_widths
+            self.decoder = MaskedDecoder(num_classes, options.class_dim, input_shape, hidden=widths, grid=grid)
+
+    def encode(self, x: Tensor) -> Tensor:
+        if x.ndim in _CHANNELS_LAST:
+            x = x.to(memory_format=_CHANNELS_LAST[x.ndim])
+        return self.classes(self.primary(self.features(x)))
+
+
+def _decoder_grid(input_shape: tuple[int, ...]) -> tuple[int, ...]:
+    size = input_shape[1:]
+    while input_shape[0] * math.prod(size) > _MOST_DRAWN_VALUES and max(size) > 1:
+        size = tuple(-(-side // 2) if 2 * side > max(size) else side for side in size)
+    return size

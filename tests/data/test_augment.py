@@ -1,0 +1,59 @@
+import math
+
+import pytest
+import torch
+
+from capsnet.data.augment import Augmentation
+
+EVERYTHING = Augmentation(shift=0.2, rotate=20, zoom=0.2, mirror=True, contrast=0.2, erase=0.3)
+
+
+def seeded():
+    return torch.Generator().manual_seed(1)
+
+
+def centres(x):
+    """Each sample's centre of mass, in pixels from the middle."""
+    axes = torch.meshgrid(*[torch.arange(side) - (side - 1) / 2 for side in x.shape[2:]], indexing="ij")
+    return torch.stack([(x[:, 0] * axis).flatten(1).sum(1) for axis in axes], 1) / x.flatten(1).sum(1, keepdim=True)
+
+
+def test_no_augmentation_changes_nothing():
+    x = torch.rand(3, 1, 8, 8)
+    assert torch.equal(Augmentation()(x, seeded()), x)
+
+
+@pytest.mark.parametrize("size", [(20,), (20, 30), (10, 20, 10)])
+def test_shifts_are_whole_pixels_up_to_the_share_of_each_side(size):
+    x = torch.zeros(300, 1, *size)
+    x[(..., *[side // 2 for side in size])] = 1
+    moved = Augmentation(shift=0.1)(x, seeded())
+    assert set(moved.unique().tolist()) == {0, 1}
+    steps = centres(moved) - centres(x)
+    assert steps.amax(0).tolist() == (-steps.amin(0)).tolist() == [side / 10 for side in size]
+
+
+@pytest.mark.parametrize("size", [(21, 41), (21, 25, 31)])
+def test_turns_are_rigid_on_oblong_inputs_and_stay_within_the_angle(size):
+    x = torch.zeros(100, 1, *size)
+    x[(..., *[slice(side // 2 + 4, side // 2 + 7) for side in size])] = 1
+    before, after = centres(x), centres(Augmentation(rotate=30)(x, seeded()))
+    torch.testing.assert_close(after.norm(dim=1), before.norm(dim=1), atol=0.1, rtol=0)
+    angles = torch.cosine_similarity(before, after).clamp(max=1).acos()
+    assert math.radians(20) < angles.max() < math.radians(31)
+
+
+def test_mirroring_turns_some_samples_left_to_right():
+    x = torch.rand(1, 1, 4, 4).expand(40, 1, 4, 4)
+    mirrored = Augmentation(mirror=True)(x, seeded())
+    kept, turned = ((mirrored == form).flatten(1).all(1) for form in (x, x.flip(-1)))
+    assert (kept ^ turned).all()
+    assert 10 < turned.sum() < 30
+
+
+@pytest.mark.parametrize("size", [(30,), (10, 12), (6, 7, 8)])
+def test_a_part_of_a_batch_changes_as_it_would_in_the_whole(size):
+    x = torch.rand(9, 2, *size)
+    whole = EVERYTHING(x, seeded())
+    assert not torch.equal(whole, x)
+    torch.testing.assert_close(EVERYTHING(x[4:7], seeded(), slice(4, 7), 9), whole[4:7])
