@@ -1,0 +1,49 @@
+"""Writing a file so that a crash or a full disk leaves the old one whole."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from capsnet.errors import CapsnetError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    with suppress(OSError):  # not every system can sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def cannot_write(path: Path, error: OSError) -> CapsnetError:
+    return CapsnetError(
+        f"Cannot write {path}: {error.strerror}. What was saved before is intact. "
+        "Check that the folder exists, is writable and has free space, then run the command again."
+    )
+
+
+def check_output(path: Path, overwrite: bool) -> None:
+    """Refuse, before the work is done, a file that could not be written or that would replace another."""
+    if path.is_dir():
+        raise CapsnetError(f"{path} is a folder. Give --out the name of a file.")
+    if path.exists() and not overwrite:
+        raise CapsnetError(f"{path} already exists. Replace it with --overwrite, or choose another --out.")
+    if not path.parent.is_dir():
+        raise CapsnetError(
+            f"There is no folder {path.parent} to write {path.name} in. Create it, or choose another --out."
+        )

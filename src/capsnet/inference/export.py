@@ -1,0 +1,108 @@
+"""A trained model as an ONNX file."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+from capsnet.files import write_atomically
+from capsnet.inference.predictor import PathLike, Predictor
+
+_TOLERANCE = 1e-4
+_CHECKED_BATCHES = (1, 5)
+
+
+class Deployed(torch.nn.Module):
+    """Raw values in the model's shape, to (lengths, poses). The intensity scaling is inside, and the decoder is not."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.model = deepcopy(predictor.model).float().cpu()
+        self.model.decoder = None
+        taken = predictor.preprocessing
+        self.low, self.span, self.clips = taken.low, taken.high - taken.low, taken.clip or taken.depth == "uint8"
+        self.eval()
+
+    def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        x = (values - self.low) / self.span
+        output = self.model(x.clamp(0, 1) if self.clips else x)
+        return output.lengths, output.poses
+
+    def example(self, batch: int) -> Tensor:
+        """Smooth random inputs. Plain noise leaves every capsule short, which would make any check easy."""
+        generator = torch.Generator().manual_seed(batch)
+        channels, *size = self.model.input_shape
+        coarse = torch.rand(batch, channels, *[6] * len(size), generator=generator)
+        return self.low + self.span * torch.nn.functional.interpolate(coarse, size).square()
+
+
+def export_onnx(predictor: Predictor, path: PathLike) -> float:
+    """Write ONNX with a free batch size, once onnxruntime agrees with PyTorch. Return their largest difference."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise CapsnetError(f"Export needs {error.name}. Run: pip install onnx onnxscript onnxruntime") from None
+    deployed = Deployed(predictor)
+    with _quiet_exporter():
+        program: Any = torch.onnx.export(
+            deployed,
+            (deployed.example(2),),
+            input_names=["input"],
+            output_names=["lengths", "poses"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            verbose=False,
+        )
+    graph = program.model_proto
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")  # stack traces, with this machine's paths
+    about = {
+        "classes": predictor.classes,
+        "task": predictor.task,
+        "thresholds": predictor.thresholds,
+        "preprocessing": predictor.preprocessing.to_dict(),
+    }
+    for key, value in about.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    content = graph.SerializeToString()
+    difference = _largest_difference(
+        deployed, onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    )
+    if not difference <= _TOLERANCE:
+        raise CapsnetError(
+            f"In onnxruntime the model's outputs differ from PyTorch's by {difference:.1e}, so {path} was not written. "
+            "Check any rule or module of your own for randomness, or for branches on a tensor's values."
+        )
+    write_atomically(Path(path), content)
+    return difference
+
+
+@torch.no_grad()
+def _largest_difference(deployed: Deployed, session: Any) -> float:
+    differences = [
+        (torch.from_numpy(theirs) - ours).abs().max()
+        for values in map(deployed.example, _CHECKED_BATCHES)
+        for theirs, ours in zip(session.run(None, {"input": values.numpy()}), deployed(values), strict=True)
+    ]
+    return float(torch.stack(differences).max())
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter warns of torchvision's absence and of its own deprecations, which no user can act on."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,159 @@
+"""The model file: weights, every resolved size and option, the classes and the preprocessing."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsnet.data.preprocessing import Preprocessing
+from capsnet.errors import CapsnetError, format_shape
+from capsnet.files import write_atomically
+from capsnet.inference import container
+from capsnet.models import CapsuleModel, create_model, list_models
+from capsnet.models.own import OWN, OwnModel
+from capsnet.settings import Count
+
+MODEL_FILE = "model.safetensors"
+_MOST_INPUT_VALUES = 2**28
+
+
+class Architecture(msgspec.Struct, frozen=True):
+    """All that is needed to build the network again."""
+
+    name: str
+    input_shape: tuple[Count, ...]
+    num_classes: Count
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: CapsuleModel) -> "Architecture":
+        as_stored = msgspec.json.decode(msgspec.json.encode(model.options))  # tuples become lists
+        return cls(model.name, model.input_shape, model.num_classes, {} if model.name == OWN else as_stored)
+
+    def create(self, backend: str = "auto") -> CapsuleModel:
+        shape, classes = self.input_shape, self.num_classes
+        return create_model(self.name, input_shape=shape, num_classes=classes, backend=backend, **self.options)
+
+
+class _Header(msgspec.Struct):
+    model: Architecture
+    classes: tuple[str | int, ...]
+    task: Literal["single-label", "multi-label"]
+    thresholds: tuple[Annotated[float, msgspec.Meta(ge=0)], ...] | None
+    preprocessing: dict[str, Any]
+    trained_on: str
+
+
+@dataclass(kw_only=True, eq=False)
+class TrainedModel:
+    """What a model file holds."""
+
+    model: CapsuleModel
+    classes: tuple[str | int, ...]
+    task: Literal["single-label", "multi-label"]
+    preprocessing: Preprocessing
+    thresholds: tuple[float, ...] | None = (
+        None  # with several labels a sample: the length from which a class is present
+    )
+    trained_on: str = ""
+    seen: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # fingerprints of "train" and "val"
+
+
+def write_model(path: Path, trained: TrainedModel) -> None:
+    header = _Header(
+        Architecture.of(trained.model),
+        trained.classes,
+        trained.task,
+        trained.thresholds,
+        trained.preprocessing.to_dict(),
+        trained.trained_on,
+    )
+    seen = {split: torch.from_numpy(prints.view(np.int64).copy()) for split, prints in trained.seen.items()}
+    tensors = container.under("model", trained.model.state_dict()) | container.under("seen", seen)
+    write_atomically(path, container.pack("model", msgspec.to_builtins(header), tensors))
+
+
+def read_model(path: Path, backbone: torch.nn.Module | None = None) -> TrainedModel:
+    """Open a model file. It runs no code from the file, and allocates no more than the file holds."""
+    fields, tensors = container.unpack("model", container.read_bytes("model", path), path)
+    try:
+        header = msgspec.convert(fields, _Header)
+        preprocessing = Preprocessing.from_dict(header.preprocessing)
+    except (msgspec.ValidationError, CapsnetError) as error:
+        raise container.damaged(path, f"its header is wrong ({error})") from None
+    _check_header(header, preprocessing, path)
+    weights = container.section("model", tensors)
+    model = _network(header.model, weights, backbone, path)
+    model.load_state_dict(weights)
+    seen = container.section("seen", tensors)
+    if any(prints.dtype != torch.int64 or prints.ndim != 1 for prints in seen.values()):
+        raise container.damaged(path, "its record of the training samples is wrong")
+    return TrainedModel(
+        model=model.eval(),
+        classes=header.classes,
+        task=header.task,
+        preprocessing=preprocessing,
+        thresholds=header.thresholds,
+        trained_on=header.trained_on,
+        seen={split: prints.numpy().view(np.uint64) for split, prints in seen.items()},
+    )
+
+
+def _check_header(header: _Header, preprocessing: Preprocessing, path: Path) -> None:
+    shape, count = header.model.input_shape, header.model.num_classes
+    if math.prod(shape) > _MOST_INPUT_VALUES or tuple(preprocessing.shape) != shape:
+        raise container.damaged(path, f"it claims inputs of {format_shape(shape[:5])}")
+    if len(header.classes) != count:
+        raise container.damaged(path, f"it claims {count} classes and names {len(header.classes)}")
+    if len(header.thresholds or ()) != (count if header.task == "multi-label" else 0):
+        raise container.damaged(path, "its thresholds do not match its classes")
+
+
+def _network(
+    architecture: Architecture, weights: Mapping[str, Tensor], backbone: torch.nn.Module | None, path: Path
+) -> CapsuleModel:
+    """The network that the weights belong to, still untrained."""
+    if architecture.name == OWN:
+        if backbone is None:
+            raise CapsnetError(
+                f"{path} holds the weights of your own module, and no code. "
+                "In Python, make the module again and pass it: capsnet.load(path, backbone=module)."
+            )
+        own = OwnModel(backbone, architecture.input_shape, architecture.num_classes)
+        if mismatch := _mismatch(own, weights):
+            raise CapsnetError(f"The module does not fit {path}: {mismatch}. Make it as it was made for training.")
+        return own
+    if backbone is not None:
+        raise CapsnetError(f"{path} is self-contained and takes no module. Leave backbone out.")
+    if architecture.name not in list_models():
+        raise CapsnetError(
+            f"{path} holds a model called {reprlib.repr(architecture.name)}, which is not registered here. "
+            "Upgrade capsnet, or install or register the code that defines it."
+        )
+    try:
+        with torch.device("meta"):
+            mismatch = _mismatch(architecture.create(), weights)
+    except CapsnetError as error:
+        raise CapsnetError(f"Cannot build the model in {path}, which may need a newer capsnet. {error}") from None
+    except (RuntimeError, OverflowError, TypeError, ValueError):
+        mismatch = "its sizes are impossible"
+    if mismatch:
+        raise container.damaged(path, mismatch)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        return architecture.create()
+
+
+def _mismatch(model: CapsuleModel, weights: Mapping[str, Tensor]) -> str | None:
+    needed = model.state_dict()
+    for name in sorted(needed.keys() | weights.keys()):
+        wanted, stored = (f"size {format_shape(t[name].shape)}" if name in t else "none" for t in (needed, weights))
+        if wanted != stored:
+            return f"for {name}, the model needs {wanted} and the file has {stored}"
+    return None
