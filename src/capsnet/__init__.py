@@ -9,37 +9,59 @@ from typing import TYPE_CHECKING, Any
 from capsnet.errors import CapsnetError
 
 if TYPE_CHECKING:
-    from capsnet import models, nn, ops, routing
+    from capsnet import data, models, nn, ops, routing
+    from capsnet.inference.export import export_onnx
+    from capsnet.inference.predictor import Ensemble, Prediction, Predictor, load, load_ensemble
     from capsnet.models import create_model, list_models, register_model
     from capsnet.routing import list_routings, register_routing
+    from capsnet.training.api import train
+    from capsnet.training.callbacks import Callback, RunInfo
+    from capsnet.training.estimator import CapsuleClassifier
+    from capsnet.training.evaluation import evaluate
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Callback",
     "CapsnetError",
+    "CapsuleClassifier",
+    "Ensemble",
+    "Prediction",
+    "Predictor",
+    "RunInfo",
     "create_model",
+    "data",
+    "evaluate",
+    "export_onnx",
     "list_models",
     "list_routings",
+    "load",
+    "load_ensemble",
     "models",
     "nn",
     "ops",
     "register_model",
     "register_routing",
     "routing",
+    "train",
 ]
 
-_HOMES = {
-    "create_model": "models",
-    "list_models": "models",
-    "register_model": "models",
-    "list_routings": "routing",
-    "register_routing": "routing",
+_NAMES_BY_MODULE = {
+    "inference.export": ("export_onnx",),
+    "inference.predictor": ("Ensemble", "Prediction", "Predictor", "load", "load_ensemble"),
+    "models": ("create_model", "list_models", "register_model"),
+    "routing": ("list_routings", "register_routing"),
+    "training.api": ("train",),
+    "training.callbacks": ("Callback", "RunInfo"),
+    "training.estimator": ("CapsuleClassifier",),
+    "training.evaluation": ("evaluate",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"capsnet.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"capsnet.{module}"), name)
     if name in __all__:
         return import_module(f"capsnet.{name}")
     raise AttributeError(f"module 'capsnet' has no attribute {name!r}")

@@ -1,0 +1,142 @@
+"""`capsnet.train`."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsnet.data.labelled import LabelledData
+from capsnet.data.loading import load_data
+from capsnet.data.options import DataOptions
+from capsnet.errors import CapsnetError
+from capsnet.inference.devices import choose_device
+from capsnet.inference.predictor import PathLike, Predictor, load
+from capsnet.models.registry import MODELS
+from capsnet.routing.registry import RULES
+from capsnet.settings import parse_settings
+from capsnet.training.callbacks import Callback
+from capsnet.training.checkpoint import Checkpoint
+from capsnet.training.config import given, overlay, part, read_config
+from capsnet.training.display import Display
+from capsnet.training.options import Options
+from capsnet.training.resuming import resumed_options
+from capsnet.training.run import Context, Run
+from capsnet.training.run_folder import RunFolder
+from capsnet.training.stepper import Loss
+from capsnet.training.world import World, join_world
+
+
+def train(
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    model: str | torch.nn.Module | None = None,
+    config: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    loss: Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+    verbose: bool = True,
+    **options: Any,
+) -> Predictor:
+    """Train a model, and return the best one by the validation split. Its scores are in `.results`.
+
+    Args:
+        data: a catalogue name, a path, a pair (X, y), a torch Dataset, or what `capsnet.data.load_data` returned.
+        out: the run's folder. With None, nothing is kept on disk.
+        model: a name, or your own module that maps a batch to class capsules (B, J, E).
+        config: a TOML file of options. Those given here win.
+        resume: continue from the folder's checkpoint, or start afresh if there is none.
+        overwrite: replace the run in the folder.
+        loss: your own `loss(output, x, target)`, a mean over the batch.
+        verbose: print what was chosen, and the progress, to standard error.
+        options: any flag of `capsnet train`, such as `epochs=3` or `size=48`.
+    """
+    module = model if isinstance(model, torch.nn.Module) else None
+    asked = _asked(options | {"model": model if module is None else None}, config)
+    device = choose_device(asked.device)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.enable_grad())
+        world = stack.enter_context(join_world(device))
+        display = stack.enter_context(Display(shown=verbose and world.leads))
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out).expanduser()
+        folder = RunFolder(path)
+        resumed = stack.enter_context(_claimed(folder, world, resume=resume, overwrite=overwrite))
+        settled = asked if resumed is None else resumed_options(asked, resumed.header, path)
+        parent = load(settled.start_from) if settled.start_from else None
+        labelled = _load(data, settled, parent, display)
+        context = Context(world=world, display=display, module=module, parent=parent, loss=loss, callbacks=callbacks)
+
+        run = Run(labelled, settled, folder, resumed, context)
+        folds = list(labelled.folds(settled.folds, settled.seed or 0)) if settled.folds else []
+        display.say(*run.description)
+        if overwrite:
+            world.on_leader(folder.clear)
+        run.save_start()
+        extra = {"folds": _cross_validate(folds, run)} if folds else {}
+        predictor = run.train()
+        predictor.results = run.conclude(predictor, extra, report=out is not None)
+        return predictor
+
+
+def _asked(options: Mapping[str, Any], config: PathLike | None) -> Options:
+    """The options, with every mistake that needs no data found before any is read."""
+    parse_settings(Options, dict.fromkeys(options.keys() - vars(Options()).keys()), "option")
+    values = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
+    values = {name: value for name, value in values.items() if value is not None}
+    asked = parse_settings(Options, overlay(read_config(Path(config)) if config else {}, values), "option")
+    if asked.model:
+        MODELS.get(asked.model)
+    if asked.routing:
+        RULES.get(asked.routing)
+    return asked
+
+
+@contextmanager
+def _claimed(folder: RunFolder, world: World, *, resume: bool, overwrite: bool) -> Iterator[Checkpoint | None]:
+    try:
+        content = world.on_leader(lambda: folder.claim(resume=resume, overwrite=overwrite))
+        yield Checkpoint.from_bytes(content, folder.checkpoint) if content else None
+    finally:
+        folder.release()
+
+
+def _load(data: Any, options: Options, parent: Predictor | None, display: Display) -> LabelledData:
+    reading = part(DataOptions, options)
+    if parent is not None:
+        channels, *size = parent.preprocessing.shape
+        reading = replace(reading, size=reading.size or "x".join(map(str, size)), channels=reading.channels or channels)
+    if not isinstance(data, LabelledData):
+        data = load_data(data, reading, seed=options.seed or 0, progress=display.progress)
+    elif ignored := given(part(DataOptions, options)):
+        raise CapsnetError(f"The data is already loaded, so give {', '.join(ignored)} to load_data and not to train.")
+    display.say(*data.description)
+    display.warn(*data.warnings)
+    return data
+
+
+def _cross_validate(folds: list[LabelledData], whole: Run) -> dict[str, Any]:
+    """Train on each fold with the whole run's settings, each in a folder of its own that can resume."""
+    settings = {name: value for name, value in whole.checkpoint.header.settings.items() if name != "folds"}
+    options = parse_settings(Options, overlay(given(whole.options), settings) | {"folds": None}, "option")
+    each = []
+    for number, data in enumerate(folds, 1):
+        whole.context.display.say(f"Fold {number} of {len(folds)}")
+        folder = whole.folder.fold(number)
+        with _claimed(folder, whole.world, resume=True, overwrite=False) as resumed:
+            run = Run(data, options, folder, resumed, whole.context)
+            run.save_start()
+            each.append(run.conclude(run.train(), {}, report=False)["test"])
+    whole.context.display.say("The final model")
+    values = {name: [scores[name] for scores in each if scores[name] is not None] for name in each[0]["intervals"]}
+    return {
+        name: {"mean": statistics.mean(found), "deviation": statistics.stdev(found), "each": found}
+        for name, found in values.items()
+        if len(found) > 1
+    }

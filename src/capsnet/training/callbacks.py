@@ -1,0 +1,59 @@
+"""Ways to follow a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from capsnet.errors import CapsnetError
+from capsnet.models import CapsuleModel
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A run that is about to start, or to resume."""
+
+    folder: Path
+    model: CapsuleModel
+    step: int  # the steps already done
+    steps: int
+    epochs: int
+
+
+class Callback:
+    """Override the methods that you need. With several processes, only the one that writes calls them."""
+
+    def on_start(self, run: RunInfo) -> None:
+        """Before the first step."""
+
+    def on_step(self, step: int, loss: float) -> None:
+        """With the number of steps done, and their mean loss since the last call. A GPU reports every 25 steps."""
+
+    def on_epoch(self, record: dict[str, Any]) -> None:
+        """With the epoch's line of metrics.jsonl, once it is saved."""
+
+    def on_end(self) -> None:
+        """When the steps end, for whatever reason."""
+
+
+class TensorBoardLog(Callback):
+    def __init__(self) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise CapsnetError("--tensorboard needs the tensorboard package. Run: pip install tensorboard") from None
+        self._open = SummaryWriter
+
+    def on_start(self, run: RunInfo) -> None:
+        # Steps after the checkpoint are about to be repeated.
+        self._writer = self._open(run.folder / "tensorboard", purge_step=run.step + 1)
+
+    def on_step(self, step: int, loss: float) -> None:
+        self._writer.add_scalar("step/loss", loss, step)
+
+    def on_epoch(self, record: dict[str, Any]) -> None:
+        for name, value in record.items():
+            if name.startswith(("train_", "val_")):
+                self._writer.add_scalar(name.replace("_", "/", 1), value, record["step"])
+
+    def on_end(self) -> None:
+        self._writer.close()

@@ -1,0 +1,60 @@
+"""Options as TOML files, and as parts of one another."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+
+from capsnet.errors import CapsnetError
+from capsnet.settings import field_names, parse_settings
+from capsnet.training.options import Options
+
+T = TypeVar("T")
+
+
+def part(schema: type[T], options: object) -> T:
+    """The fields of `options` that the dataclass `schema` has."""
+    return schema(**{name: getattr(options, name) for name in field_names(schema)})
+
+
+def given(options: object) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    return {name: value for name, value in vars(options).items() if value != getattr(type(options), name)}
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """`above` over `below`. Epochs and steps are two ways to say one thing, so either replaces both."""
+    length = {"epochs", "steps"} if above.keys() & {"epochs", "steps"} else set()
+    merged = {name: value for name, value in below.items() if name not in length} | dict(above)
+    if below.get("model_options") and merged.get("model") == below.get("model"):
+        kept = {name: value for name, value in below["model_options"].items() if name not in above}
+        merged["model_options"] = kept | above.get("model_options", {})
+    return merged
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        entries = tomllib.loads(content.decode(encoding))
+    except OSError as error:
+        raise CapsnetError(f"Cannot read the configuration {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise CapsnetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise CapsnetError(f'{path} is not TOML: {error}. Write lines like epochs = 3 and model = "small".') from None
+    values = {name.replace("-", "_"): value for name, value in entries.items()}
+    if len(values) < len(entries):
+        raise CapsnetError(f"{path} sets one option twice, spelt with - and with _. Remove one of them.")
+    try:
+        parsed = parse_settings(Options, values, "option")
+    except CapsnetError as error:
+        raise CapsnetError(f"In {path}: {error}") from None
+    return {name: getattr(parsed, name) for name in values}
+
+
+def format_config(values: Mapping[str, Any], origin: str) -> str:
+    comment = f"# The settings of this run, on {origin!r}. Pass this file to --config to train the same way.\n"
+    return comment + tomli_w.dumps(values)

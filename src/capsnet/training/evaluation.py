@@ -1,0 +1,84 @@
+"""Scoring a trained model on data, with the samples that it trained on told apart."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from capsnet.data.loading import load_for_evaluation
+from capsnet.data.options import DataOptions
+from capsnet.data.samples import Samples
+from capsnet.errors import CapsnetError, unknown_name
+from capsnet.inference.predictor import Ensemble, PathLike, Predictor, Progress, lengths_of, load
+from capsnet.settings import parse_settings
+from capsnet.training.batches import targets_of
+from capsnet.training.scores import Scores, score
+
+_SPLITS = ("train", "val", "test", "all")
+
+
+def evaluate(
+    run: Predictor | Ensemble | PathLike,
+    data: Any,
+    *,
+    split: str | None = None,
+    progress: Progress | None = None,
+    **reading: object,
+) -> Scores:
+    """Score a run on the test split of `data` if it has one, else on every sample that training did not see.
+
+    Classes are matched by name. The result is what `capsnet evaluate --json` prints.
+
+    Args:
+        split: score "train", "val", "test" or "all" instead. `seen_in_training` and `warnings` say what was seen.
+        reading: the fields of `capsnet.data.DataOptions`, such as `skip_unreadable`.
+    """
+    if split is not None and split not in _SPLITS:
+        raise unknown_name("split", split, _SPLITS)
+    predictor = run if isinstance(run, Predictor | Ensemble) else load(run)
+    options = parse_settings(DataOptions, reading, "option")
+    read: dict[object, tuple[str, Samples]] = {}
+    for member in predictor.members:
+        if member.preprocessing not in read:
+            splits = load_for_evaluation(
+                data, member.preprocessing, member.classes, member.task, options, progress=progress
+            )
+            read[member.preprocessing] = _chosen(splits, split)
+    name, samples = next(iter(read.values()))
+    views = [(member, read[member.preprocessing][1]) for member in predictor.members]
+    seen = np.any([np.isin(view.fingerprints, prints) for member, view in views for prints in _seen(member)], axis=0)
+
+    rows, warnings = np.arange(len(samples)), []
+    if split is None and name != "test" and not seen.all():
+        rows, name = rows[~seen], "unseen"
+        if seen.any():
+            warnings.append(f"Left out {seen.sum():,} samples that the model trained or was chosen on.")
+    if count := int(seen[rows].sum()):
+        warnings.append(
+            f"{count:,} of {len(rows):,} samples were seen in training or validation, so the score is too high."
+        )
+    lengths = torch.stack([lengths_of(member.model, view.subset(rows), progress) for member, view in views]).mean(0)
+    scores = score_samples(predictor, lengths, samples.subset(rows))
+    return scores | {"split": name, "seen_in_training": count, "warnings": warnings}
+
+
+def score_samples(predictor: Predictor | Ensemble, lengths: torch.Tensor, samples: Samples) -> Scores:
+    if not lengths.isfinite().all():
+        raise CapsnetError("The model's answers are not finite. Check that the data is like the training data.")
+    return score(lengths.numpy(), targets_of(samples).numpy(), predictor.classes, predictor.thresholds, samples.groups)
+
+
+def _seen(member: Predictor) -> list[np.ndarray]:
+    return [np.empty(0, np.uint64), *member.seen.values()]
+
+
+def _chosen(splits: dict[str, Samples], asked: str | None) -> tuple[str, Samples]:
+    name = asked or ("test" if "test" in splits else "all")
+    if name == "all":
+        return name, reduce(Samples.join, splits.values())
+    if name not in splits:
+        raise CapsnetError(
+            f"The data has no {name} split. Leave --split out, or choose from: {', '.join({*splits, 'all'})}."
+        )
+    return name, splits[name]

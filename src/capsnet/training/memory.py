@@ -1,0 +1,83 @@
+"""Telling a run beforehand that it will not fit."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+from capsnet.models import CapsuleModel
+
+_COPIES_OF_WEIGHTS = 9  # weights, gradient, Adam's two, the best so far, and a checkpoint on its way to disk
+_COPIES_OF_ACTIVATIONS = 2  # what autograd keeps, and the gradients and temporaries around it
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    process = psutil.Process()
+    limits = [psutil.virtual_memory().available]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit, under cgroup v2 and v1
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", file).read_text()) - process.memory_info().rss)
+    if hasattr(psutil, "RLIMIT_AS") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        limits.append(limit - process.memory_info().vms)
+    return max(0, min(limits))
+
+
+def bytes_for_weights(model: torch.nn.Module) -> int:
+    return _COPIES_OF_WEIGHTS * sum(weight.numel() * weight.element_size() for weight in model.parameters())
+
+
+def bytes_per_sample(model: CapsuleModel) -> int:
+    """From what autograd keeps for two batches of different sizes."""
+    return max(1, _COPIES_OF_ACTIVATIONS * (_kept_bytes(model, 3) - _kept_bytes(model, 2)))
+
+
+def check_weights_fit(model: CapsuleModel, device: torch.device) -> None:
+    """`model` may be on the meta device."""
+    needed, free = bytes_for_weights(model), free_bytes(device)
+    if needed > free:
+        count = sum(weight.numel() for weight in model.parameters())
+        raise CapsnetError(
+            f"The {model.name} model has {count:,} parameters for these inputs, and needs {_size(needed)} to train at "
+            f"any batch size. {_size(free)} is free on {device}. Pass a smaller --size, or use --model small."
+        )
+
+
+def check_batch_fits(model: CapsuleModel, batch_size: int, processes: int, accumulate: int) -> None:
+    device = model.input_mean.device
+    fixed, each, free = bytes_for_weights(model), bytes_per_sample(model), free_bytes(device)
+    at_once = -(-batch_size // (processes * accumulate))
+    if fixed + each * at_once <= free:
+        return
+    fitting = int(0.9 * (free - fixed)) // each
+    remedy = "Not even one sample fits: pass a smaller --size."
+    if fitting >= 1:
+        remedy = (
+            f"Pass --batch-size {fitting * processes}, or keep the batch of {batch_size} and work through it in parts "
+            f"with --accumulate {min(-(-batch_size // (fitting * processes)), batch_size // processes)}."
+        )
+    raise CapsnetError(
+        f"Training on {at_once:,} samples at once needs about {_size(fixed + each * at_once)}, "
+        f"and {_size(free)} is free on {device}. {remedy}"
+    )
+
+
+def _kept_bytes(model: CapsuleModel, batch: int) -> int:
+    kept: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor.detach()
+
+    x = model.input_mean.new_zeros(batch, *model.input_shape)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.eval()(x, x.new_zeros(batch, dtype=torch.long))
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -1,0 +1,103 @@
+"""The network that a run starts with: a new one, a saved one to fine-tune, or the user's own."""
+
+from typing import Any
+
+import msgspec
+import torch
+
+from capsnet.data.labelled import LabelledData
+from capsnet.errors import CapsnetError, format_shape
+from capsnet.inference.model_file import Architecture
+from capsnet.inference.predictor import Predictor
+from capsnet.models import CapsuleModel
+from capsnet.models.own import OWN, OwnModel
+from capsnet.models.registry import MODELS
+from capsnet.training.effort import spread
+from capsnet.training.memory import check_weights_fit
+from capsnet.training.options import Options
+
+DEFAULT_MODEL = "small"
+_SAMPLES_FOR_STATISTICS = 1000
+_VALUES_FOR_STATISTICS = 2**24
+
+
+def asked_model_options(options: Options) -> dict[str, Any]:
+    flags = {"routing": options.routing, "iterations": options.iterations}
+    asked = {name.replace("-", "_"): value for name, value in (options.model_options or {}).items()}
+    if reserved := asked.keys() & {"name", "input_shape", "num_classes", "backend"}:
+        raise CapsnetError(f"{min(reserved)} is not a model option: the data or a flag sets it. Leave it out.")
+    return asked | {name: value for name, value in flags.items() if value is not None}
+
+
+def create(architecture: Architecture, backend: str, device: torch.device) -> CapsuleModel:
+    with torch.device("meta"):
+        check_weights_fit(architecture.create(), device)
+    return architecture.create(backend)
+
+
+def new_network(options: Options, data: LabelledData, effort: float, device: torch.device) -> CapsuleModel:
+    name = options.model or DEFAULT_MODEL
+    model_options = MODELS.get(name).options_for(effort) | asked_model_options(options)
+    architecture = Architecture(name, data.train.shape, len(data.classes), model_options)
+    model = create(architecture, options.backend or "auto", device)
+    count = min(_SAMPLES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // data.train.take([0]).numel() + 1)
+    model.standardise_like(spread(data.train, count).take(slice(None)))
+    return model
+
+
+def fine_tuned_network(options: Options, data: LabelledData, parent: Predictor) -> CapsuleModel:
+    """The parent's network. For other classes, the tensors whose size follows the number of classes start anew."""
+    before = Architecture.of(parent.model)
+    if options.model not in (None, before.name) or asked_model_options(options):
+        raise CapsnetError(
+            "--start-from keeps that run's model and its options. Leave out --model, --routing, --iterations and "
+            "--model-options, or train from the start."
+        )
+    _check_shape(parent.model, data, "The model to start from")
+    model = msgspec.structs.replace(before, num_classes=len(data.classes)).create(options.backend or "auto")
+    weights = parent.model.state_dict()
+    if data.classes != parent.classes:
+        with torch.device("meta"):
+            larger = msgspec.structs.replace(before, num_classes=before.num_classes + 1).create().state_dict()
+        weights = {name: value for name, value in weights.items() if value.shape == larger[name].shape}
+    model.load_state_dict(weights, strict=False)
+    return model
+
+
+def own_network(module: torch.nn.Module, options: Options, data: LabelledData) -> CapsuleModel:
+    if asked_model_options(options) or options.start_from or options.folds:
+        raise CapsnetError(
+            "A model that is already made takes no routing, iterations, model_options, start_from or folds. "
+            "Leave them out, or name the model instead."
+        )
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise CapsnetError("Your model has no parameter that requires a gradient, so there is nothing to train.")
+    if not isinstance(module, CapsuleModel):
+        return OwnModel(module, data.train.shape, len(data.classes))
+    if not hasattr(module, "name"):
+        raise CapsnetError(
+            f"A saved {type(module).__name__} could not be built again, since it has no name. "
+            "Pass it to capsnet.register_model, and train it by that name."
+        )
+    _check_shape(module, data, "Your model")
+    if module.num_classes != len(data.classes):
+        raise CapsnetError(f"Your model has {module.num_classes} classes and the data has {len(data.classes)}.")
+    return module
+
+
+def resumed_network(
+    architecture: Architecture, module: torch.nn.Module | None, options: Options, data: LabelledData
+) -> CapsuleModel:
+    if module is not None:
+        return own_network(module, Options(), data)
+    if architecture.name == OWN:
+        raise CapsnetError("This run trains your own module. Resume it in Python, with capsnet.train(model=module).")
+    return create(architecture, options.backend or "auto", torch.device("cpu"))
+
+
+def _check_shape(model: CapsuleModel, data: LabelledData, whose: str) -> None:
+    if model.input_shape != data.train.shape:
+        raise CapsnetError(
+            f"{whose} takes inputs of {format_shape(model.input_shape)}, and the data gives "
+            f"{format_shape(data.train.shape)}. Set --size and --channels to match."
+        )

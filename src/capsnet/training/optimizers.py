@@ -1,0 +1,116 @@
+"""The optimisers of a run, their schedule, and their state as plain tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capsnet.nn import CapsuleLinear, Convolution
+from capsnet.training.plan import Plan
+
+_WARM_UP = 0.1
+_MUON_RATE = 5.0  # its step, as a share of the weights' size, over Adam's learning rate
+_USUAL_WEIGHT_SCALE = 0.1
+_CONVOLUTIONS = (Convolution, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the full learning rate: a straight line up, then a straight line down to nothing."""
+    return min((step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps), 1.0)
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Bring every singular value near 1, by the Newton-Schulz polynomial of Jordan et al. (2024)."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / (x.norm() + 1e-12)
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised Nesterov momentum for filter banks, each kept at its size, so that `lr` is a relative step.
+
+    `torch.optim.Muon` takes matrices only, and computes in bfloat16, which most CPUs emulate.
+    """
+
+    def __init__(self, filters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
+        super().__init__(filters, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if not state:
+                    state["velocity"] = torch.zeros_like(weight)
+                state["velocity"].mul_(group["momentum"]).add_(weight.grad)
+                direction = orthogonalise(weight.grad.add(state["velocity"], alpha=group["momentum"]).flatten(1))
+                size = weight.norm().clamp(min=1e-3)  # a bank that starts at zero must be able to leave it
+                weight.sub_(direction.reshape(weight.shape) * size, alpha=group["lr"] / min(direction.shape) ** 0.5)
+                weight.mul_(size / weight.norm().clamp(min=1e-12))
+
+
+class Optimizers:
+    """Adam, with Muon for the convolutions if the plan says so."""
+
+    def __init__(self, model: torch.nn.Module, plan: Plan, scaler: torch.amp.GradScaler) -> None:
+        self.steps = plan.steps
+        self.scaler = scaler
+        self.names: dict[Tensor, str] = {
+            weight: name for name, weight in model.named_parameters() if weight.requires_grad
+        }
+        layers = [layer for layer in model.modules() if getattr(layer, "weight", None) in self.names]
+        filters = {layer.weight: None for layer in layers if isinstance(layer, _CONVOLUTIONS) and plan.uses_muon}
+        # Adam's steps have one size, so matrices that start large, as they do for many classes, need a larger rate.
+        boosts = {
+            layer.weight: max(1.0, layer.weight_scale / _USUAL_WEIGHT_SCALE)
+            for layer in layers
+            if isinstance(layer, CapsuleLinear)
+        }
+        by_setting: dict[tuple[float, float], list[Tensor]] = {}
+        for weight in self.names:
+            if weight not in filters:
+                boost = boosts.get(weight, 1.0)
+                decay = plan.weight_decay / boost if weight.ndim > 1 else 0.0
+                by_setting.setdefault((plan.learning_rate * boost, decay), []).append(weight)
+        groups = [{"params": same, "lr": rate, "weight_decay": decay} for (rate, decay), same in by_setting.items()]
+        self.each: list[torch.optim.Optimizer] = []
+        if groups:
+            fused = next(iter(self.names)).device.type in ("cpu", "cuda")
+            self.each.append(torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=fused))
+        if filters:
+            self.each.append(Muon(list(filters), plan.learning_rate * _MUON_RATE))
+        self.rates = [(group, group["lr"]) for optimizer in self.each for group in optimizer.param_groups]
+
+    def step(self, step: int) -> None:
+        for group, rate in self.rates:
+            group["lr"] = rate * schedule(step, self.steps)
+        for optimizer in self.each:
+            if any(weight.grad is not None for group in optimizer.param_groups for weight in group["params"]):
+                self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{self.names[weight]}.{part}": value
+            for optimizer in self.each
+            for weight, state in optimizer.state.items()
+            for part, value in state.items()
+        }
+
+    def load_state_dict(self, stored: dict[str, Tensor]) -> None:
+        owners = {w: optimizer for optimizer in self.each for group in optimizer.param_groups for w in group["params"]}
+        weights = {name: weight for weight, name in self.names.items()}
+        for key, value in stored.items():
+            name, _, part = key.rpartition(".")
+            weight = weights[name]
+            # Fused Adam needs its state in the weight's own memory layout.
+            placed = value.to(weight.device, copy=True) if part == "step" else torch.empty_like(weight).copy_(value)
+            owners[weight].state[weight][part] = placed

@@ -1,0 +1,89 @@
+"""Every setting of a run. One dataclass gives the keyword arguments, the flags, their help and the TOML keys."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from capsnet.data.options import DataOptions
+from capsnet.settings import Amount, Count, Share, field_names
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningOptions:
+    """What decides the trained weights. None is chosen from the data and the model."""
+
+    model: str | None = None
+    """The model; `capsnet models` lists them. Default: small."""
+    routing: str | None = None
+    """The routing rule. Default: the model's own."""
+    iterations: Count | None = None
+    """The number of routing passes."""
+    model_options: dict[str, Any] | None = None
+    """The model's own options, as in --model-options.leaky true."""
+    start_from: str | None = None
+    """Fine-tune this run's model, on the same or on new classes."""
+    epochs: Count | None = None
+    """Passes over the training split."""
+    steps: Count | None = None
+    """Optimiser steps, in place of epochs."""
+    batch_size: Count | None = None
+    """Samples in a step, over all processes."""
+    optimizer: Literal["adam", "muon"] | None = None
+    """muon orthogonalises the convolutions' updates and leaves the rest to Adam."""
+    learning_rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    """The highest learning rate of the schedule."""
+    weight_decay: Amount | None = None
+    """Decoupled weight decay."""
+    reconstruction_weight: Amount | None = None
+    """The weight of a sample's summed squared error. Default: 0.392 / its number of values."""
+    balance: bool | None = None
+    """Draw every class equally often. Default: when the classes are uneven."""
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
+    """Seeds the split, the weights, the order and the augmentation. Default: 0."""
+    folds: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    """First cross-validate on this many folds, for a steadier score on a small set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentationOptions:
+    """The largest random change of each kind. 0 switches one off."""
+
+    shift: Share | None = None
+    """Shift by up to this share of each side."""
+    rotate: Annotated[float, msgspec.Meta(ge=0, le=180)] | None = None
+    """Turn by up to this many degrees."""
+    zoom: Share | None = None
+    """Stretch each axis by up to this share."""
+    mirror: bool | None = None
+    """Mirror half of the samples. Default: only for catalogue sets known to allow it."""
+    contrast: Share | None = None
+    """Change contrast and brightness by up to this share."""
+    erase: Share | None = None
+    """Blank a box of this share of each side."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineOptions:
+    """How the work is done. These may change when a run resumes."""
+
+    device: str | None = None
+    """cpu, cuda, cuda:1, mps and so on. Default: the GPU if there is one."""
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    """Default: mixed precision on a CUDA GPU, else float32."""
+    backend: Literal["auto", "reference", "factored", "cpu", "triton"] | None = None
+    """What computes the routing. Default: auto, the fastest."""
+    accumulate: Count | None = None
+    """Work through each batch in this many parts, to save memory."""
+    checkpoint_minutes: Amount | None = None
+    """Time between checkpoints within an epoch. Default: 3."""
+    tensorboard: bool | None = None
+    """Log to the run's tensorboard folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(MachineOptions, DataOptions, AugmentationOptions, LearningOptions):
+    """All of them, side by side."""
+
+    def __post_init__(self) -> None:
+        DataOptions(**{name: getattr(self, name) for name in field_names(DataOptions)})  # it checks its own fields

@@ -1,0 +1,37 @@
+"""A run's settings, with none left open."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from capsnet.data.augment import Augmentation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    steps: int
+    steps_per_epoch: int
+    batch_size: int
+    optimizer: Literal["adam", "muon"]
+    learning_rate: float
+    weight_decay: float
+    reconstruction_weight: float
+    balance: bool
+    seed: int
+    augmentation: Augmentation
+
+    @property
+    def epochs(self) -> int:
+        """The last may be cut short."""
+        return -(-self.steps // self.steps_per_epoch)
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon"
+
+    def settings(self) -> dict[str, Any]:
+        """The options that give this plan on this data."""
+        values = asdict(self)
+        steps, per_epoch = values.pop("steps"), values.pop("steps_per_epoch")
+        length = {"steps": steps} if steps % per_epoch else {"epochs": self.epochs}
+        augmentation = values.pop("augmentation")
+        return length | values | augmentation

@@ -1,0 +1,68 @@
+"""Checks that what resumes is the run that started."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from capsnet.errors import CapsnetError
+from capsnet.inference.model_file import Architecture
+from capsnet.models import CapsuleModel
+from capsnet.models.own import OWN
+from capsnet.models.registry import MODELS
+from capsnet.settings import field_names, parse_settings
+from capsnet.training.checkpoint import Checkpoint, Header
+from capsnet.training.config import given
+from capsnet.training.networks import asked_model_options
+from capsnet.training.options import MachineOptions, Options
+
+# These change neither the samples nor the weights.
+FREE_OPTIONS = (*field_names(MachineOptions), "memory_limit", "unpack_limit")
+_MODEL_OPTIONS = ("routing", "iterations", "model_options")
+
+
+def resumed_options(asked: Options, header: Header, path: Path) -> Options:
+    """The run's own options. Any that are asked for again must be the same, but for those that are free."""
+    values = given(asked)
+    if "batch_size" in values:
+        values["batch_size"] = min(values["batch_size"], header.data.train)
+    per_epoch = -(-header.data.train // header.settings["batch_size"])
+    stored = {"steps": header.settings.get("epochs", 0) * per_epoch} | header.settings
+    fixed = {name: value for name, value in values.items() if name not in FREE_OPTIONS + _MODEL_OPTIONS}
+    differences = _changed(stored, fixed)
+    if not differences and header.model.name != OWN:
+        schema, wanted = MODELS.get(header.model.name).Options, asked_model_options(asked)
+        parsed = parse_settings(schema, header.model.options | wanted, f"{header.model.name} model option")
+        differences = _changed(header.model.options, msgspec.json.decode(msgspec.json.encode(parsed)))
+    refuse_if(differences, path)
+    free = {name: value for name, value in values.items() if name in FREE_OPTIONS}
+    return parse_settings(Options, header.settings | free, "option")
+
+
+def check_same_model(model: CapsuleModel, checkpoint: Checkpoint, path: Path) -> None:
+    before, now = checkpoint.header.model, Architecture.of(model)
+    shapes = [
+        {name: list(t.shape) for name, t in weights.items()} for weights in (checkpoint.weights, model.state_dict())
+    ]
+    differences = _changed({"model": before.name}, {"model": now.name}) or _changed(
+        now.options | before.options, now.options
+    )
+    refuse_if(differences or _changed(shapes[0], dict.fromkeys(shapes[0]) | shapes[1])[:5], path)
+
+
+def refuse_if(differences: list[str], path: Path) -> None:
+    if differences:
+        raise CapsnetError(
+            f"The run in {path} cannot resume, because this is not how it started:\n"
+            + "".join(f"  {line}\n" for line in differences)
+            + "Repeat its data and options (see its config.toml), or choose another --out."
+        )
+
+
+def _changed(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name}: {stored.get(name, 'not set')} then, {value} now"
+        for name, value in asked.items()
+        if stored.get(name) != value
+    ]

@@ -1,0 +1,161 @@
+"""One run, from its data and options to its results and report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from capsnet.data.labelled import LabelledData
+from capsnet.errors import CapsnetError
+from capsnet.files import write_atomically
+from capsnet.inference.model_file import Architecture
+from capsnet.inference.predictor import Predictor
+from capsnet.models import CapsuleModel
+from capsnet.nn import CapsuleLoss
+from capsnet.training import networks
+from capsnet.training.batches import WEIGHTS, derived_seed
+from capsnet.training.callbacks import Callback, TensorBoardLog
+from capsnet.training.checkpoint import Checkpoint, DataIdentity, Header, State
+from capsnet.training.config import format_config, given, overlay
+from capsnet.training.defaults import make_plan
+from capsnet.training.diagnosis import chance_warning
+from capsnet.training.display import Display
+from capsnet.training.effort import effort_for
+from capsnet.training.evaluation import score_samples
+from capsnet.training.loop import Trainer
+from capsnet.training.memory import check_batch_fits
+from capsnet.training.options import Options
+from capsnet.training.plan import Plan
+from capsnet.training.reporting import describe_run, write_report
+from capsnet.training.resuming import FREE_OPTIONS, check_same_model, refuse_if
+from capsnet.training.run_folder import RunFolder
+from capsnet.training.stepper import Loss, Stepper, choose_precision, seed_generators
+from capsnet.training.validation import shared_lengths
+from capsnet.training.world import World
+
+_CHECKPOINT_MINUTES = 3
+
+
+@dataclass(kw_only=True)
+class Context:
+    """What a run shares with its folds."""
+
+    world: World
+    display: Display
+    module: torch.nn.Module | None = None
+    parent: Predictor | None = None
+    loss: Loss | None = None
+    callbacks: Sequence[Callback] = ()
+
+
+class Run:
+    """Making one checks everything and writes nothing, so a mistake costs no earlier run."""
+
+    def __init__(
+        self, data: LabelledData, options: Options, folder: RunFolder, resumed: Checkpoint | None, context: Context
+    ) -> None:
+        self.data, self.options, self.folder, self.context = data, options, folder, context
+        self.world = context.world
+        identity = DataIdentity.of(data)
+        if self.world.on_leader(identity.digest.encode).decode() != identity.digest:
+            raise CapsnetError(f"Process {self.world.rank} read other data than process 0. Give each the same files.")
+        seed_generators(derived_seed(options.seed or 0, WEIGHTS), self.world.device)
+        if resumed is None:
+            self.model, self.plan, self.checkpoint = self._start(identity)
+        else:
+            refuse_if(resumed.header.data.differences(identity), folder.path)
+            self.model = networks.resumed_network(resumed.header.model, context.module, options, data)
+            check_same_model(self.model, resumed, folder.path)
+            self.plan, self.checkpoint = make_plan(options, data, self.model.recipe, effort=0), resumed
+        self.model.to(self.world.device)
+        self.accumulate = options.accumulate or 1
+        if self.plan.batch_size < self.world.size * self.accumulate:
+            raise CapsnetError(
+                f"A batch of {self.plan.batch_size} cannot be cut into {self.world.size * self.accumulate} parts "
+                "(processes × --accumulate). Raise --batch-size, or use fewer."
+            )
+        check_batch_fits(self.model, self.plan.batch_size, self.world.size, self.accumulate)
+        self.precision = choose_precision(options.precision, self.world.device)
+        self.callbacks = [context.display, *context.callbacks, *([TensorBoardLog()] if options.tensorboard else [])]
+        self.description = describe_run(self.model, self.plan, self.world, self.precision)
+
+    def save_start(self) -> None:
+        """Record the settings, so that `--resume` alone can go on from here."""
+
+        def write() -> None:
+            if not self.folder.checkpoint.exists():
+                write_atomically(self.folder.checkpoint, self.checkpoint.to_bytes())
+            write_atomically(self.folder.config, format_config(self.checkpoint.header.settings, self.data.origin))
+
+        self.world.on_leader(write)
+
+    def train(self) -> Predictor:
+        data, parent = self.data, self.context.parent
+        seen = {"train": data.train.fingerprints, "val": data.val.fingerprints}
+        if parent is not None:
+            seen["earlier"] = np.concatenate([np.empty(0, np.uint64), *parent.seen.values()])
+        predictor = Predictor(
+            model=self.model,
+            classes=data.classes,
+            task=cast(Any, data.task),
+            preprocessing=data.preprocessing,
+            trained_on=Path(data.origin).name,
+            seen=seen,
+        )
+        loss = self.context.loss or CapsuleLoss(reconstruction_weight=self.plan.reconstruction_weight)
+        stepper = Stepper(
+            self.model, loss, data.train, self.plan, self.world, accumulate=self.accumulate, precision=self.precision
+        )
+        minutes = _CHECKPOINT_MINUTES if self.options.checkpoint_minutes is None else self.options.checkpoint_minutes
+        Trainer(predictor, stepper, data.val, self.checkpoint, self.folder, self.callbacks, 60 * minutes).run()
+        return predictor
+
+    def conclude(self, predictor: Predictor, extra: dict[str, Any], report: bool) -> dict[str, Any]:
+        """Score the kept model, and write results.json and the report."""
+        state = self.checkpoint.header.state
+        results: dict[str, Any] = {
+            "model": self.model.name,
+            "parameters": sum(weight.numel() for weight in self.model.parameters()),
+            "epochs": self.plan.epochs,
+            "steps": self.plan.steps,
+            "best_epoch": state.best_epoch,
+            "seconds": round(state.seconds, 1),
+        }
+        for name, samples in (("val", self.data.val), ("test", self.data.test)):
+            lengths = shared_lengths(self.model, samples, self.world) if samples else None
+            results[name] = score_samples(predictor, lengths, samples) if samples and lengths is not None else None
+        warning = chance_warning(self.model, self.data, self.plan, results["val"])
+        if warning:
+            self.context.display.warn(warning)
+        results |= extra | {"warnings": [*self.data.warnings, *([warning] if warning else [])]}
+
+        def write() -> None:
+            write_atomically(self.folder.results, json.dumps(results, indent=1))
+            if report:
+                lines = [*self.data.description, *self.description]
+                write_report(self.folder.report, predictor, self.data, lines, state.history, results)
+
+        self.world.on_leader(write)
+        return results
+
+    def _start(self, identity: DataIdentity) -> tuple[CapsuleModel, Plan, Checkpoint]:
+        options, data, context = self.options, self.data, self.context
+        effort = effort_for(data.train)
+        settings = {name: value for name, value in given(options).items() if name not in FREE_OPTIONS}
+        if context.module is not None:
+            model = networks.own_network(context.module, options, data)
+        elif context.parent is not None:
+            model = networks.fine_tuned_network(options, data, context.parent)
+        else:
+            model = networks.new_network(options, data, effort, self.world.device)
+            # Options that follow from the input's shape are left out, so that config.toml suits other data too.
+            chosen, stored = model.options_for(effort) | networks.asked_model_options(options), Architecture.of(model)
+            settings["model_options"] = {name: stored.options[name] for name in chosen if name not in settings}
+        plan = make_plan(options, data, model.recipe, effort)
+        settings = overlay({"model": model.name} | settings, plan.settings())
+        self.world.copy_from_leader(iter(model.to(self.world.device).state_dict().values()))
+        return model, plan, Checkpoint(Header(settings, Architecture.of(model), identity, State()), model.state_dict())

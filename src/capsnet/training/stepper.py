@@ -1,0 +1,72 @@
+"""The gradient of one batch: in parts, in mixed precision, and over all processes."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from capsnet.data.samples import Samples
+from capsnet.models import CapsuleModel
+from capsnet.nn import CapsuleOutput
+from capsnet.training.batches import DROPOUT, Batches, derived_seed
+from capsnet.training.plan import Plan
+from capsnet.training.world import World
+
+Loss = Callable[[CapsuleOutput, Tensor, Tensor], Tensor]
+
+
+def choose_precision(name: str | None, device: torch.device) -> torch.dtype:
+    if name is None and device.type == "cuda":
+        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return getattr(torch, name or "float32")
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: CapsuleModel,
+        loss: Loss,
+        samples: Samples,
+        plan: Plan,
+        world: World,
+        *,
+        accumulate: int = 1,
+        precision: torch.dtype = torch.float32,
+    ) -> None:
+        self.loss = loss
+        self.plan = plan
+        self.world = world
+        self.precision = precision
+        self.batches = Batches(samples, plan, world, accumulate)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == torch.float16)
+        self.parallel = DistributedDataParallel(model, find_unused_parameters=True) if world.size > 1 else None
+        self.network = self.parallel or model
+
+    def backward(self, step: int) -> Tensor:
+        """Leave the whole batch's gradient in the parameters. Return this process's share of its loss."""
+        device = self.world.device
+        seed_generators(derived_seed(self.plan.seed, DROPOUT, step, self.world.rank), device)
+        total = torch.zeros((), device=device)
+        for done, (x, target) in enumerate(self.batches.of_step(step), 1):
+            more_to_come = done < len(self.batches.parts)
+            with self.parallel.no_sync() if self.parallel and more_to_come else nullcontext():
+                with nullcontext() if self.precision == torch.float32 else torch.autocast(device.type, self.precision):
+                    output = self.network(x, target)
+                share = self.loss(_in_float32(output), x, target) * (len(x) / self.plan.batch_size)
+                # The processes' gradients are averaged, and these shares must add up.
+                self.scaler.scale(share * self.world.size).backward()
+            total += share.detach()
+        return total
+
+
+def _in_float32(output: CapsuleOutput) -> CapsuleOutput:
+    poses, lengths, reconstruction = output
+    return CapsuleOutput(poses.float(), lengths.float(), None if reconstruction is None else reconstruction.float())

@@ -1,0 +1,75 @@
+"""The processes that train together. A process by itself is a world of one, and needs no other code path."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from capsnet.errors import CapsnetError
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes and prints."""
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over all processes, on the CPU."""
+        if self.size > 1:
+            values = values.to(self.device)
+            dist.all_reduce(values)
+        return values.cpu()
+
+    def on_leader(self, action: Callable[[], bytes | None]) -> bytes:
+        """Run `action` in the leader alone. Every process gets its result, or raises its error."""
+        if self.size == 1:
+            return action() or b""
+        outcome = b""
+        if self.leads:
+            try:
+                outcome = b"+" + (action() or b"")
+            except CapsnetError as error:
+                outcome = b"!" + str(error).encode(errors="backslashreplace")
+        length = int(self.sum(torch.tensor(len(outcome))))
+        message = torch.frombuffer(bytearray(outcome or length), dtype=torch.uint8).to(self.device)
+        dist.broadcast(message, 0)
+        outcome = message.cpu().numpy().tobytes()
+        if outcome.startswith(b"!"):
+            raise CapsnetError(outcome[1:].decode())
+        return outcome[1:]
+
+    def copy_from_leader(self, tensors: Iterator[Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
+
+
+@contextmanager
+def join_world(device: torch.device) -> Iterator[World]:
+    """Join the processes that torchrun started, if any."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_available() and dist.is_initialized():
+        yield World(device, dist.get_rank(), dist.get_world_size())
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield World(device, dist.get_rank(), dist.get_world_size())
+        finally:
+            dist.destroy_process_group()
+    else:
+        yield World(device)

@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+import torch
+
+import capsnet
+from tests import tiny
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_the_user(tmp_path_factory):
+    """No test reaches the network, or reads or fills the user's own cache of data sets."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAPSNET_OFFLINE", "1")
+        patch.setenv("CAPSNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("CAPSNET_MIRROR", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def bars_file(tmp_path_factory):
+    """An .npz of three classes of bars, with its own test split."""
+    return tiny.save_bars(tmp_path_factory.mktemp("data") / "bars.npz")
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, bars_file):
+    """A run on `bars_file`. Tests that change it take `run_copy`."""
+    folder = tmp_path_factory.mktemp("runs") / "bars"
+    capsnet.train(bars_file, folder, **tiny.OPTIONS | {"epochs": 6})
+    return folder
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")

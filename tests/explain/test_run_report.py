@@ -1,0 +1,63 @@
+import base64
+import io
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from capsnet.explain.pictures import confusion_image, sample_image
+from tests import tiny
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.addresses, self.text = [], [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data.strip())
+
+
+def decoded(address):
+    return base64.b64decode(address.partition(",")[2])
+
+
+def test_the_report_is_self_contained_with_curves_confusion_and_reconstructions(finished_run):
+    page = Page(finished_run / "report.html")
+    assert {"Training", "Confusion matrix", "Reconstructions"} <= set(page.text)
+    kinds = [re.match(r"data:image/(\w+)", address)[1] for address in page.addresses]
+    assert (kinds.count("svg"), kinds.count("png")) == (2, 24)
+
+
+def test_class_names_stay_text(tmp_path):
+    x, y = tiny.bars()
+    names = np.array(["<script>alert(1)</script>", "$\\frac{$", "{{ 7 * 7 }}"])
+    tiny.train((x, names[y]), tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert "script" not in page.tags
+    assert set(names) <= set(page.text)
+
+
+@pytest.mark.parametrize(("shape", "shown"), [((1, 4, 5), (4, 5)), ((3, 4, 5), (4, 5, 3)), ((7, 3, 4, 5), (4, 5))])
+def test_pictures_and_volumes_are_drawn_upright(shape, shown):
+    values = np.zeros(shape, np.float32)
+    values[..., 0, -1] = 1
+    pixels = np.asarray(Image.open(io.BytesIO(decoded(sample_image(values)))))
+    assert pixels.shape == shown
+    assert pixels.sum() == pixels[0, -1].sum() > 0
+
+
+def test_a_signal_is_a_line_for_each_channel():
+    assert decoded(sample_image(np.zeros((2, 30)))).count(b"<polyline") == 2
+
+
+def test_a_large_confusion_matrix_has_the_truth_in_its_rows():
+    picture = Image.open(io.BytesIO(decoded(confusion_image(np.array([[0, 5], [0, 0]])))))
+    assert np.asarray(picture)[..., 3].tolist() == [[0, 255], [0, 0]]

@@ -1,0 +1,43 @@
+"""A task and a model small enough to train in a moment."""
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import capsnet
+
+MODEL_OPTIONS = {"width": 4, "primary_types": 2, "decoder_widths": [8]}
+NARROW = {"small": MODEL_OPTIONS, "sabour": {"channels": 16, "primary_types": 4, "decoder_widths": [8]}}
+OPTIONS = {"model_options": MODEL_OPTIONS, "epochs": 2, "batch_size": 16, "device": "cpu", "verbose": False}
+FLAGS = ["--model-options.width", "4", "--model-options.primary_types", "2", "--batch-size", "16", "--device", "cpu"]
+NAMES = np.array(["across", "down", "slanted"])
+
+
+def bars(count=90, seed=0, side=12):
+    """Noisy uint8 pictures of one bar each, and the bar's direction as 0, 1 or 2."""
+    random = np.random.default_rng(seed)
+    pictures = random.integers(0, 60, (count, side, side), dtype=np.uint8)
+    labels = np.arange(count) % 3
+    line = np.arange(side)
+    for picture, label, place in zip(pictures, labels, random.integers(3, side - 3, count), strict=True):
+        picture[[(place, line), (line, place), (line, (line + place) % side)][label]] = 255
+    return pictures, labels
+
+
+def save_bars(path):
+    (x_train, y_train), (x_test, y_test) = bars(120), bars(30, seed=1)
+    np.savez(path, x_train=x_train, y_train=NAMES[y_train], x_test=x_test, y_test=NAMES[y_test])
+    return path
+
+
+def train(data=None, out=None, **options):
+    return capsnet.train(bars() if data is None else data, out, **OPTIONS | options)
+
+
+def same_tensors(one, other):
+    first, second = load_file(one), load_file(other)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def narrow_model(name):
+    return capsnet.create_model(name, input_shape=(1, 20, 20), num_classes=3, **NARROW[name])

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+
+from capsnet import CapsnetError
+from capsnet.data import DataOptions, load_data
+from capsnet.models.small import Small
+from capsnet.training.batches import Batches
+from capsnet.training.config import read_config
+from capsnet.training.defaults import make_plan
+from capsnet.training.effort import effort_for
+from capsnet.training.options import Options
+from capsnet.training.world import World
+from tests import tiny
+
+
+def planned(data, **options):
+    return make_plan(Options(**options), data, Small.recipe, effort=0)
+
+
+def test_two_hundred_samples_get_enough_steps_and_no_mirror():
+    plan = planned(load_data(tiny.bars(200)))
+    assert plan.steps >= 500
+    assert not plan.augmentation.mirror
+    assert not plan.balance
+
+
+def test_zero_switches_one_augmentation_off():
+    augmentation = planned(load_data(tiny.bars()), rotate=0.0, mirror=True).augmentation
+    assert (augmentation.rotate, augmentation.mirror, augmentation.zoom > 0) == (0, True, True)
+
+
+def test_effort_follows_the_neighbours_and_is_not_fooled_by_copies():
+    x, y = tiny.bars(300)
+    assert effort_for(load_data((x, y)).train) == 0
+    unrelated = np.random.default_rng(0).permutation(y)
+    assert effort_for(load_data((x.repeat(3, 0), unrelated.repeat(3))).train) == 1
+
+
+def test_an_epoch_holds_every_sample_and_its_last_batch_is_full():
+    data = load_data(tiny.bars())
+    batches = Batches(data.train, planned(data, batch_size=len(data.train) - 1), World(torch.device("cpu")), 1)
+    first, second = batches.order(0), batches.order(1)
+    assert first.shape == (2, len(data.train) - 1)
+    assert len(first.unique()) == len(data.train)
+    assert not torch.equal(first, second)
+
+
+def test_uneven_classes_are_drawn_equally_often():
+    data = load_data((tiny.bars(300)[0], np.arange(300) % 10 == 0), DataOptions(test_fraction=0))
+    order = Batches(data.train, planned(data), World(torch.device("cpu")), 1).order(0)
+    assert data.train.targets[order].float().mean() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_read_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "a.toml").write_bytes('batch-size = 8\r\nsize = "9x9"\r\n[model_options]\r\nwidth = 4'.encode(encoding))
+    assert read_config(tmp_path / "a.toml") == {"batch_size": 8, "size": "9x9", "model_options": {"width": 4}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epochs: 3", "not TOML"),
+        ("epocs = 3", "Did you mean 'epochs'"),
+        ("epochs = 2.5", "epochs cannot be 2.5"),
+        ("epochs = true", "epochs cannot be True"),
+        ('learning_rate = "0,01"', "learning_rate cannot be"),
+        ("[training]\nepochs = 3", "no option called 'training'"),
+        ("batch_size = 1\nbatch-size = 2", "twice"),
+    ],
+)
+def test_a_wrong_config_is_named(tmp_path, content, message):
+    (tmp_path / "a.toml").write_text(content)
+    with pytest.raises(CapsnetError, match=rf"a\.toml.*{message}"):
+        read_config(tmp_path / "a.toml")
