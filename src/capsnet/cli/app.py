@@ -1,0 +1,59 @@
+"""The commands, and the exit status: 0 done, 2 the input is at fault, 1 anything else."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from capsnet import CapsnetError, __version__
+from capsnet.cli.allocator import tune_allocator
+from capsnet.cli.demo import demo
+from capsnet.cli.evaluate import evaluate
+from capsnet.cli.export import export
+from capsnet.cli.inspect import inspect
+from capsnet.cli.models import models
+from capsnet.cli.output import remark
+from capsnet.cli.predict import predict
+from capsnet.cli.train import train
+
+app = App(
+    name="capsnet",
+    help="Train capsule networks on your own pictures, volumes and signals.",
+    version=__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative_bool=(), negative_iterable=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+_COMMANDS: list[Callable[..., int | None]] = [demo, inspect, train, evaluate, predict, export, models]
+for place, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=place)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        status = app(list(arguments), exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        remark(f"Error: {error} See --help.")
+        return 2
+    except CapsnetError as error:
+        remark(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        remark("Stopped.")
+        return 1
+    except BrokenPipeError:  # the reader, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status or 0
+
+
+def main() -> NoReturn:
+    tune_allocator()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

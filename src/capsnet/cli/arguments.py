@@ -1,0 +1,27 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from capsnet.data.options import DataOptions
+
+if TYPE_CHECKING:
+    from capsnet.inference.predictor import Ensemble, Predictor
+
+Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+Device = Annotated[str, Parameter(help="cpu, cuda, cuda:1, mps and so on. Default: the GPU if there is one.")]
+Reading = Annotated[DataOptions | None, Parameter(name="*", group="Reading the data")]
+
+
+def is_run(argument: str) -> bool:
+    path = Path(argument).expanduser()
+    return path.suffix == ".safetensors" or (path / "model.safetensors").is_file()
+
+
+def open_runs(runs: Sequence[str], device: str) -> "Predictor | Ensemble":
+    from capsnet.inference.predictor import load, load_ensemble
+
+    return load(runs[0], device=device) if len(runs) == 1 else load_ensemble(runs, device=device)

@@ -1,0 +1,33 @@
+"""`capsnet demo`."""
+
+from itertools import count
+from pathlib import Path
+
+from capsnet.cli.arguments import Json
+from capsnet.cli.output import remark
+from capsnet.cli.train import train_and_tell
+
+
+def demo(*, out: Path | None = None, epochs: int | None = None, as_json: Json = False) -> int:
+    """Train on handwritten digits: MNIST if it is at hand or can be downloaded, else a small built-in set.
+
+    Args:
+        out: The run's folder. Default: runs/demo, numbered if that is taken.
+        epochs: Passes over the training split.
+    """
+    from capsnet.data import catalogue
+
+    data = "mnist"
+    if not catalogue.is_at_hand(data):
+        from capsnet.data.loading import load_data
+        from capsnet.training.display import Display
+
+        remark("Downloading MNIST (11 MB).")
+        try:
+            with Display() as display:
+                load_data(data, progress=display.progress)
+        except catalogue.DownloadError:
+            remark("MNIST is not at hand and cannot be downloaded, so the demo uses the built-in `digits`.")
+            data = "digits"
+    folders = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
+    return train_and_tell(data, out or next(path for path in folders if not path.exists()), as_json, epochs=epochs)

@@ -1,0 +1,49 @@
+"""`capsnet evaluate`."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from capsnet.cli.arguments import Device, Json, Reading, open_runs
+from capsnet.cli.output import show_json, show_scores
+from capsnet.training.config import given
+
+_TITLES = {
+    "train": "Training split",
+    "val": "Validation split",
+    "test": "Test",
+    "all": "All",
+    "unseen": "Not seen in training",
+}
+
+
+def evaluate(
+    run: str,
+    /,
+    *data: Annotated[str, Parameter(required=True)],
+    split: Literal["train", "val", "test", "all"] | None = None,
+    device: Device = "auto",
+    as_json: Json = False,
+    reading: Reading = None,
+) -> None:
+    """Score a run on the data's test split if it has one, else on every sample that training did not see.
+
+    Args:
+        run: A run's folder, or its model.safetensors. Several runs answer as an ensemble.
+        data: Labelled data, as for train.
+        split: Score this split instead.
+    """
+    import capsnet
+    from capsnet.training.display import Display
+
+    if not data:
+        raise capsnet.CapsnetError("evaluate needs a run and then the data: capsnet evaluate RUN DATA.")
+    predictor = open_runs([run, *data[:-1]], device)
+    with Display() as display:
+        options = given(reading) if reading else {}
+        scores = capsnet.evaluate(predictor, data[-1], split=split, progress=display.progress, **options)
+        display.warn(*scores["warnings"])
+    if as_json:
+        show_json(scores)
+    else:
+        show_scores(_TITLES[scores["split"]], scores, by_class=True)

@@ -1,0 +1,32 @@
+"""`capsnet export`."""
+
+from pathlib import Path
+
+from capsnet.cli.arguments import Json
+from capsnet.cli.output import show, show_json
+from capsnet.errors import format_shape
+
+
+def export(run: str, /, *, out: Path, overwrite: bool = False, as_json: Json = False) -> None:
+    """Write the model as ONNX, and check it in onnxruntime.
+
+    Args:
+        run: A run's folder, or its model.safetensors.
+        out: The .onnx file.
+        overwrite: Replace that file if it exists.
+    """
+    from capsnet.files import check_output
+    from capsnet.inference.export import export_onnx
+    from capsnet.inference.predictor import load
+
+    check_output(out, overwrite)
+    predictor = load(run)
+    difference = export_onnx(predictor, out)
+    taken = predictor.preprocessing
+    if as_json:
+        show_json({"file": str(out), "input_shape": taken.shape, "largest_difference": difference})
+    else:
+        show(
+            f"Wrote {out}. In onnxruntime its outputs are within {difference:.1e} of PyTorch's.",
+            f"Input: float32, batch×{format_shape(taken.shape)}, with values from {taken.low:g} to {taken.high:g}.",
+        )

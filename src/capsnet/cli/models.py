@@ -1,0 +1,19 @@
+"""`capsnet models`."""
+
+from capsnet.cli.arguments import Json
+from capsnet.cli.output import show, show_json, show_table
+
+
+def models(*, as_json: Json = False) -> None:
+    """List the models and the routing rules."""
+    from capsnet.models.registry import MODELS
+    from capsnet.routing.registry import RULES
+
+    found = {"models": MODELS.summaries(), "routings": RULES.summaries()}
+    if as_json:
+        show_json(found)
+        return
+    show("Models (--model)")
+    show_table(list(found["models"].items()))
+    show("Routing rules (--routing)")
+    show_table(list(found["routings"].items()))

@@ -1,0 +1,120 @@
+"""`capsnet train`."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from capsnet.cli.arguments import Json, Reading
+from capsnet.cli.launch import launch
+from capsnet.cli.output import remark, show, show_json, show_scores, show_table
+from capsnet.text import duration, score_name, score_value
+from capsnet.training.config import given
+from capsnet.training.options import AugmentationOptions, LearningOptions, MachineOptions
+from capsnet.training.stopping import Stopped
+
+
+def _flags(group: str, place: int) -> Parameter:
+    return Parameter(name="*", group=Group(group, sort_key=place), negative_bool="no-")
+
+
+def train(
+    data: str,
+    /,
+    *,
+    out: Path | None = None,
+    config: Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    devices: int = 1,
+    as_json: Json = False,
+    learning: Annotated[LearningOptions | None, _flags("Learning", 1)] = None,
+    augmentation: Annotated[AugmentationOptions | None, _flags("Augmentation", 2)] = None,
+    machine: Annotated[MachineOptions | None, _flags("Machine", 3)] = None,
+    reading: Reading = None,
+) -> int:
+    """Train a model, keep the best by the validation split, and score it on the test split.
+
+    Whatever you leave out is chosen from the data, and printed.
+
+    Args:
+        data: A folder, archive, table or array file, or a name such as mnist.
+        out: The run's folder. Default: runs/ and the data's name.
+        config: A TOML file of these options. Flags win over it.
+        resume: Continue from the run's checkpoint, or start afresh if there is none.
+        overwrite: Replace the run in the folder.
+        devices: Train in this many processes, one for each GPU or sharing the CPU.
+    """
+    out = out or Path("runs", re.sub(r"[^\w.-]+", "-", Path(data).absolute().stem))
+    options = {
+        name: value
+        for part in (learning, augmentation, machine, reading)
+        if part
+        for name, value in given(part).items()
+    }
+    if devices != 1 and "RANK" not in os.environ:
+        return launch(devices, options.get("device"), sys.argv[1:])
+    return train_and_tell(data, out, as_json, config=config, resume=resume, overwrite=overwrite, **options)
+
+
+def train_and_tell(data: str, out: Path, as_json: bool, **options: Any) -> int:
+    import capsnet
+    from capsnet.training.world import launched_rank
+
+    leads = launched_rank() == 0
+    try:
+        results = capsnet.train(data, out, **options).results
+    except KeyboardInterrupt as stop:
+        if leads:
+            saved = isinstance(stop, Stopped) or (
+                not options.get("overwrite") and (out / "checkpoint.safetensors").exists()
+            )
+            remark(f"{str(stop) or 'Stopped.'} To go on:\n  {_again(resume=saved, out=out, data=data)}")
+        return 1
+    except capsnet.CapsnetError:
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each machine
+            raise
+        return 2
+    if leads and results is not None:
+        if as_json:
+            show_json({"run": str(out)} | results)
+        else:
+            _tell(results, out, data)
+    return 0
+
+
+def _again(resume: bool, out: Path, data: str) -> str:
+    """The command as it was typed, so that it also serves if nothing was saved yet."""
+    typed = sys.argv[1:] if sys.argv[1:2] == ["train"] else ["train", data, "--out", str(out)]
+    if resume:
+        typed = [word for word in typed if word not in ("--overwrite", "--resume")] + ["--resume"]
+    return shlex.join(["capsnet", *typed])
+
+
+def _tell(results: dict[str, Any], out: Path, data: str) -> None:
+    show(
+        f"Kept the model of epoch {results['best_epoch']} of {results['epochs']}, after {duration(results['seconds'])}."
+    )
+    if folds := results.get("folds"):
+        show("Cross-validation (mean ± deviation):")
+        show_table(
+            [
+                (score_name(n), score_value(n, f["mean"]), f"± {score_value(n, f['deviation'])}")
+                for n, f in folds.items()
+            ]
+        )
+    if results["test"]:
+        show_scores("Test", results["test"])
+    else:
+        show_scores("Validation, which also chose the model", results["val"])
+    run = shlex.quote(str(out))
+    show(
+        f"Report: {out / 'report.html'}",
+        "Next:",
+        f"  capsnet evaluate {run} {shlex.quote(data)}",
+        f"  capsnet predict {run} YOUR-FILES",
+    )
