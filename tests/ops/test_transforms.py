@@ -47,7 +47,7 @@ def test_half_precision(backend, dtype):
 
 
 def test_func_grad_vmap_and_jvp(backend):
-    u, weight = (x.detach() for x in draw().values())
+    u, weight = (x.detach() for x in draw(40).values())
 
     def transformed(route):
         def loss(weight, sample):

@@ -32,23 +32,19 @@ def _through_votes(wanted: int, operands: dict[int, Tensor]) -> Tensor:
 
     This uses the weight as it lies, and keeps the samples innermost, where sums over J or E vectorise.
     """
-    children, weight, couplings, parents = (operands.get(k) for k in range(4))
-    if couplings is not None:
-        couplings = couplings.permute(2, 3, 1, 0).contiguous()
-    if parents is not None:
-        parents = parents.permute(1, 2, 0).contiguous()
-    if weight is not None and children is not None:
-        votes = torch.bmm(_merged(weight), children.squeeze(1).permute(1, 2, 0))
-        votes = votes.view(*weight.shape[:3], children.shape[0])
-        if couplings is not None:
-            return (votes * couplings).sum(0).permute(2, 0, 1)
-        return (votes * parents).sum(2, keepdim=True).permute(3, 2, 0, 1)
-    assert couplings is not None
-    spread = couplings * parents
-    if weight is not None:
-        return torch.bmm(_merged(spread).transpose(1, 2), _merged(weight)).transpose(0, 1).unsqueeze(1)
+    orders = {COUPLINGS: (2, 3, 1, 0), PARENTS: (1, 2, 0)}  # (T, J, 1, B) and (J, E, B)
+    factors = [operands[k].permute(order).contiguous() for k, order in orders.items() if k != wanted]
+    if wanted in orders:
+        weight, children = operands[WEIGHT], operands[CHILDREN].squeeze(1).permute(1, 2, 0)
+        weighted = torch.bmm(_merged(weight), children).view(*weight.shape[:3], children.shape[2]) * factors[0]
+        if wanted == PARENTS:
+            return weighted.sum(0).permute(2, 0, 1)
+        return weighted.sum(2, keepdim=True).permute(3, 2, 0, 1)
+    spread = factors[0] * factors[1]
+    if wanted == CHILDREN:
+        return _product(_merged(spread).transpose(1, 2), _merged(operands[WEIGHT])).transpose(0, 1).unsqueeze(1)
     children = operands[CHILDREN].squeeze(1).transpose(0, 1)
-    return torch.bmm(_merged(spread), children).view(*spread.shape[:3], children.shape[2])
+    return _product(_merged(spread), children).reshape(*spread.shape[:3], children.shape[2])
 
 
 def _through_types(wanted: int, operands: dict[int, Tensor]) -> Tensor:
@@ -62,6 +58,13 @@ def _through_types(wanted: int, operands: dict[int, Tensor]) -> Tensor:
     if wanted == COUPLINGS:
         return (operands[CHILDREN].transpose(1, 2) @ expected.transpose(2, 3)).transpose(1, 2)
     return (operands[COUPLINGS].transpose(1, 2) @ expected).transpose(1, 2)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """bmm, transposed if the result has few columns: BLAS then runs several times faster."""
+    if right.shape[2] >= 32:
+        return torch.bmm(left, right)
+    return torch.bmm(right.transpose(1, 2), left.transpose(1, 2)).transpose(1, 2)
 
 
 def _merged(x: Tensor) -> Tensor:

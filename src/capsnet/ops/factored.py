@@ -10,7 +10,7 @@ from capsnet.ops.votes import Votes
 
 def route(call: Call) -> Tensor:
     u, weight, prior, bias, iterations, leaky, detach_agreement = call.widened()
-    votes = Votes(u, weight, shared=True)
+    votes = Votes(u, weight, shared=True, backend="factored")
     logits = u.new_zeros(weight.shape[1]) if prior is None else prior
     for remaining in reversed(range(iterations)):
         sums = votes.weighted_sum(couple(logits, leaky))

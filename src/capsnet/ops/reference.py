@@ -13,6 +13,11 @@ def dense_votes(u: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("bptd,tjed->bptje", by_position, weight).flatten(1, 2)
 
 
+def votes_are_small(u: Tensor, weight: Tensor, times: int = 2) -> bool:
+    """Whether the votes take at most `times` the room of the children and the weight together."""
+    return u.shape[0] * u.shape[1] * weight.shape[1] * weight.shape[2] <= times * (u.numel() + weight.numel())
+
+
 def couple(logits: Tensor, leaky: bool) -> Tensor:
     """Share each child out between the parents (the last axis) and, if leaky, a parent that is not there."""
     if leaky:

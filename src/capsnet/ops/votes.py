@@ -6,13 +6,14 @@ from torch import Tensor
 from capsnet.errors import CapsnetError, format_shape
 from capsnet.ops.checks import check_backend, check_votes, describe, is_exporting, without_autocast
 from capsnet.ops.contraction import COUPLINGS, PARENTS, contract
-from capsnet.ops.reference import dense_votes
+from capsnet.ops.reference import dense_votes, votes_are_small
 
 
 class Votes:
     """The votes û[b, i, j] = weight[i, j] @ children[b, i], which every routing rule receives.
 
-    `weighted_sum` and `agreement` never store the votes, and have derivatives of every order.
+    `weighted_sum` and `agreement` have derivatives of every order. They store the votes only if these are small beside
+    the children and the weight, as with few samples or wide children. Make a new object for each forward call.
 
     Args:
         children: (B, I, D). The attribute holds zeros in place of absent children.
@@ -20,7 +21,7 @@ class Votes:
         mask: (B, I), True where a child is present. An absent child's votes are zero, whatever it holds.
         shared: child i uses matrix i % T: children are ordered by position, then type.
         per_position: the number of children at each position, for rules that group them.
-        backend: "reference" stores the votes. Rules pass other names on to `dynamic_routing`.
+        backend: "reference" always forms the votes, and "factored" never. Rules pass the name on to `dynamic_routing`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Votes:
         self.shared = shared
         self.per_position = per_position
         self.backend = backend
+        self._stored: dict[bool, Tensor] = {}  # by whether gradients are recorded
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -60,6 +62,9 @@ class Votes:
         couplings = self._broadcastable("couplings", couplings, "B, I, J", self.shape[:3])
         if self.backend == "reference" or is_exporting():
             return (couplings.unsqueeze(-1) * self.dense()).sum(1)
+        if self._is_stored:
+            with without_autocast(self.weight.device):
+                return (couplings.expand(self.shape[:3]).mT.unsqueeze(2) @ self._by_parent()).squeeze(2)
         children, weight = self._operands()
         children = self._by_position(children)
         if couplings.shape[0] == 1 and (couplings.shape[1] == 1 or children.shape[1] == 1):
@@ -74,12 +79,26 @@ class Votes:
         parents = self._broadcastable("parents", parents, "B, J, E", shape).expand(shape)
         if self.backend == "reference" or is_exporting():
             return (self.dense() * parents.unsqueeze(1)).sum(-1)
+        if self._is_stored:
+            with without_autocast(self.weight.device):
+                return (self._by_parent() @ parents.unsqueeze(3)).squeeze(3).mT.contiguous()
         children, weight = self._operands()
         return contract(COUPLINGS, self._by_position(children), weight, parents).flatten(1, 2)
 
     @property
     def _dtype(self) -> torch.dtype:
         return torch.promote_types(self.children.dtype, self.weight.dtype)  # they differ under autocast
+
+    @property
+    def _is_stored(self) -> bool:
+        return self.backend == "auto" and votes_are_small(self.children, self.weight)
+
+    def _by_parent(self) -> Tensor:
+        """The stored votes, as (B, J, I, E)."""
+        recording = torch.is_grad_enabled()
+        if recording not in self._stored:
+            self._stored[recording] = self.dense().transpose(1, 2).contiguous()
+        return self._stored[recording]
 
     def _operands(self) -> tuple[Tensor, Tensor]:
         return self.children.to(self._dtype), self.weight.to(self._dtype)

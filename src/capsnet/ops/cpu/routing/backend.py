@@ -1,7 +1,7 @@
 """The kernels as a PyTorch operator, and as a back end of `dynamic_routing`.
 
 They give the value and the first backward derivative. Higher and forward derivatives, and the transforms of
-`torch.func`, go to the factored path, which has them all.
+`torch.func`, go to torch operations, which have them all.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsnet.ops import factored
+from capsnet.ops import factored, reference
 from capsnet.ops.call import Backend, Call
 from capsnet.ops.checks import is_exporting
 from capsnet.ops.cpu import JIT_DISABLED
@@ -18,7 +18,7 @@ from capsnet.ops.derivatives import is_transformed, register_derivatives
 
 def route(call: Call) -> Tensor:
     if is_transformed(call.u, call.weight, call.prior, call.bias):
-        return factored.route(call)
+        return (reference if reference.votes_are_small(call.u, call.weight) else factored).route(call)
     return torch.ops.capsnet.cpu_routing.default(*call.widened())[0].to(call.dtype)
 
 

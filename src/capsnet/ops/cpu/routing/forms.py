@@ -10,8 +10,9 @@ from torch import Tensor
 
 from capsnet.ops.cpu.routing import launch
 from capsnet.ops.cpu.simd import LANES
+from capsnet.ops.reference import votes_are_small
 
-_WIDE = 32  # numbers in a child, counting what empty lanes waste
+_WIDE = 24  # numbers in a child, counting what empty lanes waste
 _FEW = 3  # samples
 _SMALL = 2**16  # multiply-adds of a sample's votes that take less time than a call to bmm
 _MOST_STORED = 8  # times the size of u and the weight together
@@ -23,8 +24,8 @@ def saved_shapes(u: Tensor, weight: Tensor, passes: int) -> tuple[tuple[int, ...
     size = weight.shape[1] * weight.shape[2]
     blocks, rows = (batch + LANES - 1) // LANES, 0
     is_large = children * size * in_dim > _SMALL
-    fits = 0 < batch * children * size <= _MOST_STORED * (u.numel() + weight.numel())
-    if is_large and fits and (batch <= _FEW or in_dim * blocks * LANES >= _WIDE * batch):
+    is_wasteful = batch <= _FEW or in_dim * blocks * LANES >= _WIDE * batch
+    if batch > 0 and is_large and is_wasteful and votes_are_small(u, weight, _MOST_STORED):
         blocks, rows = (batch, (children + LANES - 1) // LANES * LANES) if batch < LANES else (blocks, children)
     return (blocks, passes, 2, size, LANES), (rows, batch, size)
 
