@@ -13,7 +13,7 @@ from capsnet.ops.convolution.checks import check_backend, per_axis
 class Convolution(torch.nn.Module):
     """`torch.nn.Conv1d`, `Conv2d` or `Conv3d` by `rank`, with the same parameters, and faster for large kernels.
 
-    `relu_input` applies a ReLU to the input first. `backend` is "auto", "reference" or "transform".
+    `relu_input` applies a ReLU to the input first. `backend` is "auto", "reference", "transform" or "patches".
     The output is (B, out_channels, *size), in any memory format.
     """
 

@@ -13,7 +13,6 @@ from numba import types
 from numba.extending import intrinsic
 
 from capsnet.ops.convolution.algorithms import Matrix
-from capsnet.ops.convolution.panels import PANEL
 from capsnet.ops.cpu.simd import LANES, VectorType, emit_load, emit_store
 
 _INDEX = ir.IntType(64)
@@ -22,12 +21,15 @@ _ROUNDING = 1e-9  # smaller entries are what solving for a matrix left of a zero
 _compiled: dict[tuple[Any, ...], tuple[int, Any]] = {}  # the address, and the engine that owns the code
 
 
-def compile_line(matrix: Matrix, transposed: bool, bits: int) -> int:
-    """The address for `apply_line` of the code that multiplies by the matrix, or by its transpose."""
-    key = (matrix.tobytes(), matrix.shape, transposed, bits)
+def compile_line(matrix: Matrix, transposed: bool, bits: int, streaming: bool) -> int:
+    """The address for `apply_line` of the code that multiplies by the matrix, or by its transpose.
+
+    With `streaming` it writes past the caches, to aligned rows. The atomic step that ends a part publishes such writes.
+    """
+    key = (matrix.tobytes(), matrix.shape, transposed, bits, streaming)
     if key not in _compiled:
         sums, butterflies = _factor(matrix)
-        module = _emit([butterflies.T, sums.T] if transposed else [sums, butterflies], bits)
+        module = _emit([butterflies.T, sums.T] if transposed else [sums, butterflies], bits, streaming)
         _compiled.setdefault(key, _load(module))
     return _compiled[key][0]
 
@@ -58,7 +60,7 @@ def _factor(matrix: Matrix) -> tuple[Matrix, Matrix]:
     return sums, butterflies
 
 
-def _emit(factors: Sequence[Matrix], bits: int) -> Any:
+def _emit(factors: Sequence[Matrix], bits: int, streaming: bool) -> Any:
     kind = VectorType(types.float32 if bits == 32 else types.float64)
     module = ir.Module()
     pointer = kind.llvm.element.as_pointer()
@@ -77,12 +79,20 @@ def _emit(factors: Sequence[Matrix], bits: int) -> Any:
                 total = builder.fadd(total, term, flags=["contract"])
         return total
 
-    for lane in range(0, PANEL, LANES):
+    writes = []
+    for lane in (0, LANES):
         values = [emit_load(builder, row(source, source_step, k, lane), kind) for k in range(factors[0].shape[1])]
         for factor in factors:
             values = [combine(weights, values) for weights in factor]
         for k, value in enumerate(values):
-            emit_store(builder, row(target, target_step, k, lane), kind, value)
+            if streaming:
+                writes.append((k, lane, value))
+            else:
+                emit_store(builder, row(target, target_step, k, lane), kind, value)
+    for k, lane, value in sorted(writes, key=lambda write: write[:2]):  # each cache line at one go
+        address = builder.bitcast(row(target, target_step, k, lane), kind.llvm.as_pointer())
+        write = builder.store(value, address, align=4 * LANES)
+        write.set_metadata("nontemporal", module.add_metadata([ir.IntType(32)(1)]))
     builder.ret_void()
     return module
 

@@ -15,6 +15,7 @@ from capsnet.ops.convolution.panels import (
     PANEL,
     ROWS,
     multiply_rows,
+    pack_transposed,
     packing_space,
     prefetch,
     read_row,
@@ -99,7 +100,10 @@ def _multiply(
             burst = deep * ROWS // (bottom - top) + 1
             for column in range(left * PANEL, right * PANEL, PANEL):
                 width, source = min(PANEL, columns - column), at(b, n * b_pitch + first * b_row + column * b_column)
-                for k in range(deep):
+                quick = deep - deep % LANES if (b_row == 1) & (width == PANEL) else 0
+                for k in range(0, quick, LANES):
+                    pack_transposed(at(source, k), b_column, at(packed, k * PANEL))
+                for k in range(quick, deep):
                     low, high = read_row(at(source, k * b_row), b_column, width)
                     store(packed, k * PANEL, low)
                     store(packed, k * PANEL + LANES, high)

@@ -87,6 +87,33 @@ def read_row(_: Any, pointer: Any, stride: Any, count: Any) -> Any:
 
 
 @intrinsic
+def pack_transposed(_: Any, pointer: Any, stride: Any, panel: Any) -> Any:
+    """Fill LANES rows of a panel, whose columns are runs of adjacent numbers that lie `stride` apart."""
+    kind = VectorType(pointer.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, stride, panel = arguments
+        for lane in (0, LANES):
+            starts = [builder.gep(pointer, [builder.mul(_INDEX(lane + k), stride)]) for k in range(LANES)]
+            for k, vector in enumerate(_emit_transpose(builder, [emit_load(builder, x, kind) for x in starts])):
+                emit_store(builder, builder.gep(panel, [_INDEX(k * PANEL + lane)]), kind, vector)
+
+    return types.void(pointer, types.int64, panel), emit
+
+
+def _emit_transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Swap the square's two off-diagonal quarters, then those of each quarter, and so on."""
+    indices = ir.VectorType(cgutils.int32_t, LANES)
+    for side in (LANES >> level for level in range(1, LANES.bit_length())):
+        upper = indices([LANES + k - side if k & side else k for k in range(LANES)])
+        lower = indices([LANES + k if k & side else k + side for k in range(LANES)])
+        rows = [
+            builder.shuffle_vector(rows[k & ~side], rows[k | side], lower if k & side else upper) for k in range(LANES)
+        ]
+    return rows
+
+
+@intrinsic
 def write_row(_: Any, pointer: Any, stride: Any, count: Any, low: Any, high: Any) -> Any:
     """Write the first `count` numbers of a panel's row, `stride` apart."""
 

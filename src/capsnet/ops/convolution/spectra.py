@@ -23,6 +23,7 @@ from capsnet.ops.cpu.buffers import scratch
 Role = Literal["inputs", "taps", "outputs"]
 
 _GRAIN = 20_000  # numbers in a spectrum that are worth waking a thread for
+_STREAMED = 2**22  # numbers in a spectrum that would leave the caches before it is read
 
 
 def empty(role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> Tensor:
@@ -37,7 +38,9 @@ def empty(role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dty
 def spread(role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, *, relu: bool = False) -> Tensor:
     """The spectrum of some of the tiles of `values`, which is (samples, channels, *size)."""
     spectrum = empty(role, tiling, len(rows), values.shape[1], values.dtype)
-    tiles.spread(*_arguments(role, tiling, phase, values, rows, spectrum, back=False), relu)
+    streaming = spectrum.numel() >= _STREAMED
+    grid = _grid(role, tiling, phase, values.stride()[2:], values.dtype, back=False, streaming=streaming)
+    tiles.spread(*_arguments(role, tiling, grid, values, rows, spectrum), relu, streaming)
     return spectrum
 
 
@@ -48,7 +51,8 @@ def collect(
     """Write the tiles of `values` from their spectrum. Only where the gate is positive, if there is one."""
     run = tiling.tiles if role == "inputs" else 1
     options = (values if bias is None else bias, bias is not None, values if gate is None else gate, gate is not None)
-    tiles.collect(*_arguments(role, tiling, phase, values, rows, spectrum, back=True), run, add, *options)
+    grid = _grid(role, tiling, phase, values.stride()[2:], values.dtype, back=True, streaming=False)
+    tiles.collect(*_arguments(role, tiling, grid, values, rows, spectrum), run, add, *options)
 
 
 def multiply(tiling: Tiling, phase: Sizes, a: Tensor, b: Tensor, c: Tensor, *, add: bool = False) -> None:
@@ -61,22 +65,23 @@ def multiply(tiling: Tiling, phase: Sizes, a: Tensor, b: Tensor, c: Tensor, *, a
 
 
 def _arguments(
-    role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, spectrum: Tensor, *, back: bool
+    role: Role, tiling: Tiling, grid: Tensor, values: Tensor, rows: range, spectrum: Tensor
 ) -> tuple[Any, ...]:
     """What both kernels take."""
     parts, strides = small_parts(spectrum.numel(), _GRAIN), values.stride()
     return (
         parts,
         scratch("convolution tiles", (parts, 3, tiling.products, PANEL), values.dtype),
-        scratch("convolution places", (parts, tiling.products, tiles.FIELDS), torch.int64),
-        _grid(role, tiling, phase, strides[2:], back, values.dtype),
-        len(phase), tiling.products, 1 if role == "taps" else tiling.tiles,
+        values.new_empty((parts, tiling.products, tiles.FIELDS), dtype=torch.int64),
+        grid, len(tiling.axes), tiling.products, 1 if role == "taps" else tiling.tiles,
         values, *strides[:2], values.shape[1], rows.start, rows.stop, spectrum, *spectrum.stride()[:2],
     )  # fmt: skip
 
 
 @lru_cache(maxsize=4096)
-def _grid(role: Role, tiling: Tiling, phase: Sizes, strides: Sizes, back: bool, dtype: torch.dtype) -> Tensor:
+def _grid(
+    role: Role, tiling: Tiling, phase: Sizes, strides: Sizes, dtype: torch.dtype, *, back: bool, streaming: bool
+) -> Tensor:
     """The table that `tiles` describes, with leading axes of one position to make three."""
     columns: list[Sizes] = [(0, 1, 1, 0, 1, 1, 1, 1, 1, 1, 0)] * (3 - len(phase))
     for axis, start, stride in zip(tiling.axes, phase, strides, strict=True):
@@ -88,7 +93,9 @@ def _grid(role: Role, tiling: Tiling, phase: Sizes, strides: Sizes, back: bool, 
         }[role]
         matrix = getattr(axis.algorithm, role)[: axis.products(start), :span]
         before, after = matrix.shape if back else matrix.T.shape
-        line = compile_line(matrix, back, 8 * dtype.itemsize)
+        line = compile_line(
+            matrix, back, 8 * dtype.itemsize, streaming and len(columns) == 2
+        )  # the last axis writes the spectrum
         columns.append((*placement, span, axis.products(0), before, after, line))
     return torch.from_numpy(np.array(columns, dtype=np.int64).T.copy())
 

@@ -26,7 +26,7 @@ SLOT, PLACE, SHARED, FETCH, FIELDS = range(5)
 def spread(
     part: int, parts: int, work: Pointer, places: Pointer, grid: Pointer, rank: int, box: int, tiles: int,
     values: Pointer, sample_stride: int, channel_stride: int, channels: int, first: int, end: int,
-    spectrum: Pointer, pitch: int, row_pitch: int, relu: int,
+    spectrum: Pointer, pitch: int, row_pitch: int, relu: int, streaming: int,
 ) -> None:  # fmt: skip
     """Transform the tiles in range(first, end), which are numbered through the whole batch."""
     tile, places = at(work, part * 3 * box * PANEL), at(places, part * FIELDS * box)
@@ -48,7 +48,8 @@ def spread(
         target = at(spectrum, row * row_pitch + channel)
         more = channel + PANEL < channels
         ahead = at(source, PANEL * channel_stride) if more else at(values, (sample + 1) * sample_stride)
-        coming = (at(target, PANEL if more else row_pitch - channel), pitch, ahead, ahead)
+        following = at(target, PANEL if more else row_pitch - channel)
+        coming = (tile, 0, ahead, ahead) if streaming else (following, pitch, ahead, ahead)
         _carry(grid, rank, box, (tile, PANEL), (target, pitch), tile, places, coming)
 
 

@@ -1,0 +1,46 @@
+from collections import deque
+
+import pytest
+import torch
+
+from capsnet.ops.convolution import memory
+from tests.ops.convolution.cases import SMALL, assert_close, results
+
+
+@pytest.fixture(autouse=True)
+def recycle_everything(monkeypatch):
+    monkeypatch.setattr(memory, "_RECYCLED_BYTES", range(1, 2**28))
+    monkeypatch.setattr(memory, "_idle", deque(maxlen=2))
+
+
+def test_a_dropped_result_is_used_again():
+    address = memory.empty_like(torch.ones(100)).data_ptr()
+    assert [block.data_ptr() for block in memory._idle] == [address]
+    assert memory.empty_like(torch.ones(4, 25)).data_ptr() == address
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: y[1:],
+        lambda y: y.detach().numpy(),
+        lambda y: y.untyped_storage(),
+        lambda y: y.__dlpack__(),
+        lambda y: y.requires_grad_().detach() * torch.ones((), requires_grad=True),
+    ],
+    ids=["view", "array", "storage", "dlpack", "graph"],
+)
+def test_memory_that_can_be_reached_is_never_lent_again(hold):
+    held = hold(memory.empty_like(torch.ones(100)))
+    assert not memory._idle
+    del held
+    assert len(memory._idle) == 1
+
+
+@pytest.mark.parametrize("backend", ["transform", "patches"])
+def test_recycled_results_are_ordinary_tensors(backend):
+    operands = SMALL.operands()
+    with torch.inference_mode():
+        SMALL.function(backend)(*operands).fill_(torch.nan)
+    found = results(lambda *x: SMALL.function(backend)(*x).mul_(1), operands)
+    assert_close([x.share_memory_() for x in found], SMALL.exact(operands))
