@@ -17,6 +17,7 @@ def square(batch, in_channels, out_channels, size, kernel, stride, rank=2):
     return Shape(batch, in_channels, out_channels, *((value,) * rank for value in (size, kernel, stride, 0)))
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="PyTorch's convolution has matrix units there")
 @pytest.mark.parametrize("threads", [1, 2, 8])
 def test_the_2017_model_takes_the_fast_paths(threads):
     assert set(choose(square(128, 256, 256, 20, 9, 2), "auto", threads)) == {"transform"}

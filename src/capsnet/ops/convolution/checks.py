@@ -1,6 +1,7 @@
 """Checks of a convolution's arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +14,7 @@ BACKENDS = ("auto", "reference", "transform", "patches")
 
 def per_axis(name: str, value: int | Sequence[int], rank: int, *, least: int) -> Sizes:
     """One whole number for each axis of the map."""
-    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
+    sizes: tuple[Any, ...] = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
     if len(sizes) != rank or not all(isinstance(size, int) and size >= least for size in sizes):
         raise CapsnetError(f"{name} must be a whole number of {least} or more, or {rank} of them, and is {value!r}.")
     return sizes

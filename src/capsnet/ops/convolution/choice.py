@@ -1,18 +1,19 @@
 """Which path each pass of a convolution takes. That depends on sizes and threads alone, never on a timing.
 
-Costs are times, counted in multiply-adds at the processor's peak. Their factors are rounded from a fit to a few hundred
+Costs are times, counted in multiply-adds at the processor's peak. Their factors are rounded from a fit to some 160
 random shapes, and the margin covers the fit's scatter. `benchmarks/convolution.py` shows how well the choice does.
 """
 
 import math
+import sys
 from functools import lru_cache
 from typing import NamedTuple
 
 from capsnet.ops.convolution.shape import Shape
-from capsnet.ops.convolution.tiling import can_transform, padded, plan
+from capsnet.ops.convolution.tiling import WIDTH, can_transform, padded, plan
 
-_MARGIN = 1.2
-_CALL = 6e6  # what each thread could have done while Python prepares a step
+_MARGIN = 3.0 if sys.platform == "darwin" else 1.2  # there PyTorch has matrix units, which the kernels do not use
+_CALL = 4e5 * WIDTH  # what each thread could have done while Python prepares a step
 _LEAST_WORK = 1.5e8  # below it, the gain would not repay the seconds that compiling the kernels takes
 
 

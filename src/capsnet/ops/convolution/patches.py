@@ -46,5 +46,8 @@ def _padded(x: Tensor, shape: Shape, relu: bool, channels_last: bool) -> Tensor:
     padded = x.new_empty_strided(size, channels_last_strides(size[1], size[2:])) if channels_last else x.new_empty(size)
     if any(shape.padding):
         padded.zero_()
-    padded[(..., *(slice(pad, pad + side) for pad, side in zip(shape.padding, shape.size, strict=True)))] = x
+    interior = padded
+    for dim, pad in enumerate(shape.padding, 2):
+        interior = interior.narrow(dim, pad, x.shape[dim])
+    interior.copy_(x)
     return padded.relu_() if relu else padded

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import torch
+
 from capsnet.ops.convolution.algorithms import MOST_REAL_POINTS, Algorithm, algorithm
 from capsnet.ops.convolution.shape import Shape, Sizes
 
 MOST_TAPS = 32  # in one phase, along one axis
 MOST_ERROR_GROWTH = 12.0
+WIDTH = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # of a panel, known without loading numba
 
 _TILES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 _CACHED_NUMBERS = 2**21  # in one spectrum, so that the three in use fit a last-level cache
 _FEWEST_BLOCK_TILES = 144  # even if they do not fit, since the weights are transformed again for each block
 _MOST_NUMBERS = 2**23  # in one spectrum, before the input channels go in blocks too
-_MOVE = 8  # multiply-adds that take as long as moving a number to or from a tile
+_MOVE = WIDTH // 2  # multiply-adds that take as long as moving a number to or from a tile
 
 
 class Axis(NamedTuple):
@@ -133,8 +136,8 @@ def plan(shape: Shape) -> Tiling:
 
 
 def padded(channels: int) -> int:
-    """Kernels work on 16 channels at a time, or more."""
-    return -(-channels // 16) * 16
+    """Kernels work on whole panels of channels."""
+    return -(-channels // WIDTH) * WIDTH
 
 
 def _candidates(axis: Axis) -> list[tuple[Axis, float]]:
