@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -94,11 +95,18 @@ def test_a_download_falls_back_to_the_next_mirror(server, tmp_path):
 )
 def test_a_failed_download_leaves_nothing(server, tmp_path, monkeypatch, fault, message):
     if fault == "silent":
-        monkeypatch.setattr(download, "CONNECT_SECONDS", 0.1)
+        monkeypatch.setattr(download, "ANSWER_SECONDS", 0.1)
     server.faults = [fault] * 3
     with pytest.raises(FetchError, match=message):
         fetch(remote("file", BODY), (f"{server.address}/file",), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_lookup_that_hangs_is_given_up(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: server.finished.wait() and [])
+    with pytest.raises(FetchError, match="no answer"):
+        fetch(remote("file", BODY), (f"{server.address}/file",), tmp_path)
 
 
 def test_a_name_is_downloaded_once_from_the_chosen_mirror(server, monkeypatch):

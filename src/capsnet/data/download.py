@@ -13,13 +13,14 @@ import urllib.request
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from capsnet.data.source import Progress
 from capsnet.errors import CapsnetError
 
 ATTEMPTS = 3
-CONNECT_SECONDS = 4.0
+CONNECT_SECONDS = 3.0
+ANSWER_SECONDS = 15.0
 STALL_SECONDS = 30.0
 PAUSE_SECONDS = 0.25
 _MOST_BYTES = 2 * 10**9  # for a file whose size is not published
@@ -93,20 +94,46 @@ def _transfer(remote: RemoteFile, address: str, partial: IO[bytes], progress: Pr
             raise ConnectionError("the connection closed early")
 
 
-def _connect(address: str, offset: int) -> http.client.HTTPResponse:
-    """Open an address within a deadline. A socket's timeout does not cover the name lookup, hence the thread."""
-    outcome: queue.SimpleQueue[http.client.HTTPResponse | Exception] = queue.SimpleQueue()
-    headers = {"User-Agent": "capsnet"} | ({"Range": f"bytes={offset}-"} if offset else {})
+class _Opener(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Opens one request on a thread, and says when the server is reached: no timeout covers the name lookup."""
 
-    def connect() -> None:
+    def __init__(self, request: urllib.request.Request) -> None:
+        super().__init__()
+        self.reached = threading.Event()
+        self.outcome: queue.SimpleQueue[http.client.HTTPResponse | Exception] = queue.SimpleQueue()
+        threading.Thread(target=self._open, args=(request,), daemon=True).start()
+
+    def _open(self, request: urllib.request.Request) -> None:
         try:
-            outcome.put(urllib.request.urlopen(urllib.request.Request(address, headers=headers), timeout=STALL_SECONDS))
+            self.outcome.put(urllib.request.build_opener(self).open(request, timeout=STALL_SECONDS))
         except Exception as error:
-            outcome.put(error)
+            self.outcome.put(error)
+        self.reached.set()
 
-    threading.Thread(target=connect, daemon=True).start()
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
+        def connection(*arguments: Any, **keywords: Any) -> http.client.HTTPConnection:
+            opened = http_class(*arguments, **keywords)
+            connect = opened.connect
+
+            def connect_and_say() -> None:
+                connect()
+                self.reached.set()
+
+            opened.connect = connect_and_say
+            return opened
+
+        return super().do_open(connection, req, **options)
+
+
+def _connect(address: str, offset: int) -> http.client.HTTPResponse:
+    """Give up quickly on a server that cannot be reached, but wait for one that is only slow."""
+    headers = {"User-Agent": "capsnet"} | ({"Range": f"bytes={offset}-"} if offset else {})
+    if not address.startswith(("http://", "https://")):
+        raise _HopelessError("the address must start with http:// or https://")
+    opener = _Opener(urllib.request.Request(address, headers=headers))
     try:
-        result = outcome.get(timeout=STALL_SECONDS if offset else CONNECT_SECONDS)
+        reached = opener.reached.wait(STALL_SECONDS if offset else CONNECT_SECONDS)
+        result = opener.outcome.get(timeout=ANSWER_SECONDS if reached else 0)
     except queue.Empty:
         raise _HopelessError("no answer") from None
     if not isinstance(result, Exception):

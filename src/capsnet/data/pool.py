@@ -89,7 +89,7 @@ def labels_of(source: Source, origin: str) -> Labels:
     if source.labels is None:
         raise CapsnetError(
             f"{origin} ({source.format}) has {counted(len(source.items), 'sample')} but no labels. Put each class in a "
-            "folder of its own, or give a table with a label column, or arrays of samples and labels."
+            "folder of its own, name a table's label column with --label-column, or give arrays x and y."
         )
     return source.labels
 

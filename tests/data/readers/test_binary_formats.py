@@ -100,6 +100,12 @@ def test_numpy_files_with_splits(tmp_path, keys, bundled):
         assert data.val.targets.tolist() == Y.tolist()
 
 
+def test_groups_in_an_npz_stay_together(tmp_path):
+    np.savez(tmp_path / "a.npz", x=noise(40, 9), y=np.arange(40) % 2, groups=np.arange(40) // 4)
+    data = load(tmp_path / "a.npz")
+    assert (len(data.test), len(set(data.test.groups))) == (8, 2)
+
+
 def test_numpy_files_without_splits(tmp_path):
     np.savez(tmp_path / "plain.npz", COLOUR, Y)
     np.savez(tmp_path / "named.npz", images=COLOUR, labels=np.eye(2)[Y], classes=["dog", "cat"])

@@ -51,6 +51,7 @@ SAVED = {
     "joined files": CLEAN.replace("6.png", "file,label\n6.png"),
     "row numbers": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "windows paths": CLEAN.replace("\n", "\nC:\\Users\\me\\Images\\", 12).replace(".png", ".PNG"),
+    "no endings or header": CLEAN.replace(".png", "").removeprefix("file,label\n"),
     "no endings": CLEAN.replace(".png", "").replace("file", "id"),
 }
 
@@ -90,6 +91,11 @@ def test_several_labels_in_every_style(table, header, write):
 def test_names_with_spaces_or_commas_stay_whole(table, names):
     data = load(table(rows("file,label", lambda n: f'"{names[n % len(names)]}"')))
     assert (data.task, set(data.classes)) == ("single-label", set(names))
+
+
+def test_a_class_may_be_called_like_another_kind_of_column(table):
+    data = load(table(rows("file,patient,note,target", lambda n: f"{n % 2},{n % 3 // 2},{n % 4 // 3}")))
+    assert (data.classes, data.train.groups) == (("note", "patient", "target"), None)
 
 
 def test_a_row_for_each_label_needs_the_task(table):

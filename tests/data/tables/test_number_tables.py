@@ -70,6 +70,11 @@ def test_kaggle_digits_are_pictures_and_the_test_file_has_no_labels(tmp_path):
     assert "test.csv has no labels, and is left out." in data.description
 
 
+def test_measurements_are_not_classes(tmp_path):
+    with refused("measurements"):
+        read(tmp_path, text([["y", "a", "b"], *([n % 30 + 0.5, n, 1] for n in range(60))]))
+
+
 def test_a_blank_first_pixel_is_not_taken_for_the_label(tmp_path):
     source = read(tmp_path, text([0, *row, n % 3] for n, row in enumerate(noise(10, 8))))
     assert source.labels.targets.tolist() == [n % 3 for n in range(10)]

@@ -133,7 +133,10 @@ def _stored(path: Path) -> Array:
     if "TransferSyntaxUID" not in file.file_meta:  # old files have no preamble, and use the default encoding
         file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     syntax = file.file_meta.TransferSyntaxUID
-    if not get_decoder(syntax).is_available:
+    plugins = set(get_decoder(syntax).available_plugins)
+    if syntax == pydicom.uid.JPEGExtended12Bit and file.BitsStored > 8:
+        plugins.discard("pillow")
+    if syntax.is_compressed and not plugins:
         raise UnreadableError(f"compressed as {syntax.name}; to read it, run: pip install 'pylibjpeg[all]'")
     return file.pixel_array if int(file.get("NumberOfFrames") or 1) > 1 else file.pixel_array[None]
 

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -39,12 +40,20 @@ def read(path: Path, request: Request) -> Source:
         loaders = {"x": partial(read_npy, path)}
         if request.needs_labels and (partner := _labels_beside(path)):
             loaders["y"] = partial(read_npy, partner)
-    keys = _pair_keys([key for key in loaders if key not in _CLASS_NAMES], path)
+    keys = _pair_keys([key for key in loaders if key not in (*_CLASS_NAMES, "groups")], path)
     names = next(([str(name) for name in loaders[key]().ravel()] for key in _CLASS_NAMES if key in loaders), None)
     parts = {
         split: (loaders[x](), loaders[y]() if y and request.needs_labels else None) for split, (x, y) in keys.items()
     }
-    return from_arrays("NumPy arrays", parts, path, class_names=names)
+    source = from_arrays("NumPy arrays", parts, path, class_names=names)
+    if "groups" not in loaders or not request.needs_labels or options.group_column == "none":
+        return source
+    groups = loaders["groups"]().ravel().astype(str).tolist()
+    if len(groups) != len(source.names):
+        raise CapsnetError(
+            f"{path} has {len(source.names):,} samples and {len(groups):,} groups. Each sample needs one."
+        )
+    return replace(source, groups=groups)
 
 
 def _npz(path: Path, options: DataOptions) -> dict[str, Callable[[], Array]]:

@@ -17,6 +17,8 @@ _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n"}
 _WHOLE = re.compile(r"[-+−]?(?!0\d)\d+([.,]0{1,2}|[.,]0{4,}|\.000|([.,]\d*)?[eE][-+]?\d{1,3})?")  # 007 is a name
 _NO_LABEL = {"", "nan", "n/a", "null"}
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|NUM!|REF!|VALUE!)|-?inf")
+_FRACTION = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
+_MOST_GRADES = 20  # a few fractions, such as 0.5 and 1.5, may well be classes
 _PLURALS = {"labels", "tags", "classes", "categories", "targets", "findinglabels"}
 
 
@@ -103,6 +105,12 @@ def read_labels(cells: Cells, options: DataOptions, notes: list[str]) -> Labels:
             f"{cells.places[broken - 1]} has the label {values[broken - 1]!r}. Mend the formula behind it."
         )
     tidy = {value: whole(value) for value in distinct}
+    fractions = [value for value in tidy.values() if _FRACTION.fullmatch(value)]
+    if len(fractions) > _MOST_GRADES and not options.label_separator:
+        raise CapsnetError(
+            f"The labels under {cells.titles[0]!r} are measurements ({some(sorted(fractions), 3)}), not classes. "
+            "Group them into classes, or pass --label-column."
+        )
     lists = all(value[0] + value[-1] in ("[]", "{}") for value in distinct) and options.label_separator is None
     separator = "," if lists else _separator(set(tidy.values()), cells.titles[0], options)
     if separator is not None:

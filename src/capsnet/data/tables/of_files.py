@@ -9,7 +9,7 @@ from capsnet.data.source import Request
 from capsnet.data.tables import columns
 from capsnet.data.tables.locating import Locator
 from capsnet.data.tables.part import Part
-from capsnet.data.tables.table import Table
+from capsnet.data.tables.table import Table, role_of
 from capsnet.data.tables.text import Row
 from capsnet.data.words import some
 from capsnet.errors import CapsnetError
@@ -41,10 +41,15 @@ def file_column(table: Table, options: DataOptions, locator: Locator) -> int | N
 
 
 def read_files(table: Table, column: int, split: str | None, request: Request, locator: Locator) -> Part:
-    options, rows = request.options, list(table.rows())
+    options = request.options
+    if table.header and not role_of(title := table.header[column]) and isinstance(locator.find(title, split), Path):
+        table = table.without_header()
+    rows = list(table.rows())
+    ticked = [c for c in range(table.width) if c != column and all(map(columns.is_tick, {r.cells[c] for r in rows}))]
     split_at, group_at = columns.split_column(table, options), columns.group_column(table, options)
-    group_at = None if group_at == column and not options.group_column else group_at
-    labels = _label_columns(table, rows, {column, split_at, group_at}, options) if request.needs_labels else []
+    if not options.group_column and group_at in (column, *ticked):  # 0s and 1s under "patient" mark a class
+        group_at = None
+    labels = _label_columns(table, rows, {column, split_at, group_at}, ticked, options) if request.needs_labels else []
     splits = None
     if split_at is not None and request.needs_labels:
         title = table.title(split_at)
@@ -70,17 +75,20 @@ def read_files(table: Table, column: int, split: str | None, request: Request, l
     )
 
 
-def _label_columns(table: Table, rows: list[Row], taken: set[int | None], options: DataOptions) -> list[int]:
+def _label_columns(
+    table: Table, rows: list[Row], taken: set[int | None], ticked: list[int], options: DataOptions
+) -> list[int]:
     if options.label_column:
         return columns.asked_labels(table, options)
-    taken = taken.union(*(table.with_role(role) for role in ("id", "file", "group", "remark")))
+    taken = taken | {c for role in ("id", "file", "group", "remark") for c in table.with_role(role) if c not in ticked}
     taken |= {column for column in table.with_role("split") if options.split_column == "none"}
     free = [c for c in range(table.width) if c not in taken and any(row.cells[c] for row in rows)]
     if table.header:  # a column with no name is a row number or a remark
         free = [column for column in free if table.header[column]] or free
-    ticked = [column for column in free if all(map(columns.is_tick, {row.cells[column] for row in rows}))]
     named = columns.named_label(table, free)
-    if named and not (ticked == free and len(free) > 2):  # among many 0/1 columns, "target" is just another class
+    if named and not (
+        set(free) <= set(ticked) and len(free) > 2
+    ):  # among many 0/1 columns, "target" is just another class
         return named
     # A few odd cells in columns that are otherwise 0/1 are mistakes, which reading them will point at.
     nearly = [c for c in free if sum(columns.is_tick(row.cells[c]) for row in rows) > 0.7 * len(rows)]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -43,6 +43,7 @@ class Table:
     width: int
     head: list[Row]  # the first rows of data
     notes: list[str]
+    header_line: int = 0
 
     @classmethod
     def open(cls, path: Path, options: DataOptions) -> "Table":
@@ -60,13 +61,19 @@ class Table:
         width = _filled(names) if names else usual if usual > 1 else min(2, max(_filled(row.cells) for row in head))
         skipped = [row.line for row in rows[:start] if row is not header]
         notes = [f"{path.name}: skipped line(s) {some(skipped)}, above the table"] if skipped else []
+        if header and _is_numbering(header.cells):
+            notes.append(f"{path.name}: line {header.line} counts up, so it was taken for the header")
         if text.encoding == GUESSED_ENCODING and not options.encoding:
             notes.append(f"{path.name} is not Unicode and was read as Western European; if not, pass --encoding")
-        return cls(text, names[:width] if names else None, width, head, notes)
+        return cls(text, names[:width] if names else None, width, head, notes, header.line if header else 0)
 
     @property
     def path(self) -> Path:
         return self.text.path
+
+    def without_header(self) -> "Table":
+        """The same table, once its header has turned out to be data."""
+        return replace(self, header=None, head=[Row(self.header_line, self.header or []), *self.head])
 
     def rows(self) -> Iterator[Row]:
         """The rows of data, each of `width` cells. A header that is repeated, as in joined files, is passed over."""
@@ -116,7 +123,7 @@ def _counts_up(cells: list[str]) -> bool:
     return any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
 
 
-def is_numbering(cells: list[str]) -> bool:
+def _is_numbering(cells: list[str]) -> bool:
     """The header that pandas gives to unnamed columns."""
     numbers = [cell for cell in cells if is_number(cell)]
     return len(numbers) >= 4 and _counts_up(numbers)
@@ -151,7 +158,7 @@ def _find_header(rows: list[Row], options: DataOptions) -> tuple[Row | None, int
             for column, name in enumerate(names)
         )
         headed = any(_filled(row.cells) >= width for row in rows[:first])
-        first += not headed and (new_names or is_numbering(names))
+        first += not headed and (new_names or _is_numbering(names))
     wide = [index for index in range(first) if sum(map(bool, rows[index].cells)) >= max(width - 1, min(width, 2))]
     wide = wide or [index for index in range(first) if _filled(rows[index].cells) == width > 1]
     if not wide:
