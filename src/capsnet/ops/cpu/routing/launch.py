@@ -11,7 +11,7 @@ from capsnet.ops.cpu.routing.records import Backward, Forward, Layer
 from capsnet.ops.cpu.simd import LANES
 from capsnet.ops.cpu.threads import parts_for
 
-_TILE_BYTES = 2**16  # of matrices in use at a time: they and their gradients fit in any second-level cache
+_TILE_BYTES = 2**18  # of matrices in use at a time, which a second-level cache holds
 _SWEEP_GRAIN = 2**14  # vector multiply-adds that are worth waking a thread for
 _CHILDREN_GRAIN = 4  # a part's sums must be cleared and joined, which costs about as much as a child
 _FACTOR_BYTES = 2**27  # the backward pass takes as many samples at a time as fit in this, or in half the weight
