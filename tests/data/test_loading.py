@@ -190,3 +190,10 @@ def test_inspection_survives_a_set_too_small_to_split():
     found = inspect_data((noise(2, 8, 8)[Y], Y), DataOptions())
     assert found.splits == {"train": 20}
     assert "too few samples" in found.warnings[0]
+
+
+@pytest.mark.parametrize("twin", ["WALK", "walk.", "\uff57alk"])
+def test_classes_that_look_like_typing_slips_are_pointed_out(twin):
+    warnings = inspect_data((noise(30, 12), ["walk", twin, "run"] * 10)).warnings
+    assert len(warnings) == 1
+    assert twin in warnings[0]
