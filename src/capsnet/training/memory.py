@@ -33,6 +33,7 @@ def bytes_for_weights(model: torch.nn.Module) -> int:
 
 def bytes_per_sample(model: CapsuleModel) -> int:
     """From what autograd keeps for two batches of different sizes."""
+    _kept_bytes(model, 2)  # a first call may check or prepare its kernels
     return max(1, _COPIES_OF_ACTIVATIONS * (_kept_bytes(model, 3) - _kept_bytes(model, 2)))
 
 

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capsnet.data.samples import Samples
 from capsnet.models import CapsuleModel
+from capsnet.models.own import OWN
 from capsnet.nn import CapsuleOutput
 from capsnet.training.batches import DROPOUT, Batches, derived_seed
 from capsnet.training.plan import Plan
@@ -47,7 +48,11 @@ class Stepper:
         self.precision = precision
         self.batches = Batches(samples, plan, world, accumulate)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == torch.float16)
-        self.parallel = DistributedDataParallel(model, find_unused_parameters=True) if world.size > 1 else None
+        self.parallel = None
+        if world.size > 1:
+            # A user's module may leave parameters out at some steps only, which no probe would show.
+            unused = model.name == OWN or self._leaves_parameters_unused(model)
+            self.parallel = DistributedDataParallel(model, find_unused_parameters=unused)
         self.network = self.parallel or model
 
     def backward(self, step: int) -> Tensor:
@@ -65,6 +70,12 @@ class Stepper:
                 self.scaler.scale(share * self.world.size).backward()
             total += share.detach()
         return total
+
+    def _leaves_parameters_unused(self, model: CapsuleModel) -> bool:
+        x, target = next(self.batches.of_step(0))
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        loss = self.loss(model.eval()(x, target), x, target)
+        return any(gradient is None for gradient in torch.autograd.grad(loss, weights, allow_unused=True))
 
 
 def _in_float32(output: CapsuleOutput) -> CapsuleOutput:

@@ -1,6 +1,9 @@
 """The processes that train together. A process by itself is a world of one, and needs no other code path."""
 
 import os
+import time
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,10 +69,37 @@ def join_world(device: torch.device) -> Iterator[World]:
     if dist.is_available() and dist.is_initialized():
         yield World(device, dist.get_rank(), dist.get_world_size())
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))
+        fresh = dist.PrefixStore(_attempt_name(store, rank, size), store)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=fresh, rank=rank, world_size=size)
         try:
-            yield World(device, dist.get_rank(), dist.get_world_size())
+            with warnings.catch_warnings():
+                # A one-channel filter's gradient differs from it only in the stride of that axis, which is harmless.
+                warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+                yield World(device, rank, size)
         finally:
             dist.destroy_process_group()
     else:
         yield World(device)
+
+
+def _attempt_name(store: "dist.Store", rank: int, size: int) -> str:
+    """A new name that all the processes now alive agree on.
+
+    torchrun keeps its store through a restart, with the dead processes' addresses in it, and its restart count
+    differs from node to node. So each process posts a name of its own, and the leader answers under that name.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"capsnet/asks/{rank}", own)
+        agreed = store.get(f"capsnet/answers/{own}").decode()
+        store.add(f"capsnet/heard/{agreed}", 1)
+        return agreed
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"capsnet/heard/{own}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError("Some of the processes never joined.")
+        for other in range(1, size):
+            store.set(f"capsnet/answers/{store.get(f'capsnet/asks/{other}').decode()}", own)
+        time.sleep(0.02)
+    return own
