@@ -55,6 +55,15 @@ def test_predict_as_text_json_and_csv(capsnet_command, finished_run, tmp_path):
     assert (status, "--overwrite" in remarks) == (2, True)
 
 
+def test_an_unreadable_input_stops_predict_unless_it_is_skipped_aloud(capsnet_command, finished_run, tmp_path):
+    folder = save_pictures(tmp_path / "new")
+    (folder / "1.png").write_bytes((folder / "1.png").read_bytes()[:60])
+    assert capsnet_command("predict", finished_run, folder)[:2] == (2, "")
+    status, output, remarks = capsnet_command("predict", finished_run, folder, "--skip-unreadable")
+    assert (status, len(output.splitlines())) == (0, 2)
+    assert "1.png" in remarks
+
+
 def test_several_runs_are_an_ensemble(capsnet_command, finished_run, bars_file, tmp_path):
     tiny.train(bars_file, "other", seed=1)
     ensemble, folder = capsnet.load_ensemble([finished_run, "other"]), save_pictures(tmp_path / "new", 1)
@@ -111,6 +120,7 @@ def _faulty_files(run_copy, tmp_path):
         ("train digits --size 0", "--size"),
         ("train digits --size 16 --model sabour", "at least 17×17"),
         ("train digits --config nowhere.toml", "nowhere.toml"),
+        ("train affine:digits --folds 2", "several folds"),
         ("train digits --devices 0", "--devices"),
         ("train digits --out run", "already holds a run"),
         ("train digits --out volumes.npy", "is a file"),

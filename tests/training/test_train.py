@@ -38,6 +38,20 @@ def test_its_config_repeats_the_run_bit_for_bit(finished_run, bars_file, tmp_pat
     assert tiny.same_tensors(tmp_path / "model.safetensors", finished_run / "model.safetensors")
 
 
+def test_streaming_from_disk_trains_the_same_weights(finished_run, bars_file, tmp_path):
+    tiny.train(bars_file, tmp_path, epochs=6, memory_limit=0)
+    assert tiny.same_tensors(tmp_path / "model.safetensors", finished_run / "model.safetensors")
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def test_mixed_precision_learns_and_its_model_loads_on_the_cpu(bars_file, tmp_path, device, precision):
+    tiny.train(bars_file, tmp_path, epochs=6, device=device, precision=precision)
+    assert capsnet.evaluate(tmp_path, bars_file)["accuracy"] > 0.9
+
+
 def test_arguments_win_over_the_config(finished_run, bars_file, tmp_path):
     capsnet.train(bars_file, tmp_path, config=finished_run / "config.toml", steps=3, iterations=1, verbose=False)
     written = tomllib.loads((tmp_path / "config.toml").read_text())

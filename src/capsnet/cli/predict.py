@@ -43,6 +43,7 @@ def predict(
     predictor = open_runs(runs, device)
     with Display() as display:
         found = predictor.predict(paths, progress=display.progress, **(given(reading) if reading else {}))
+        display.warn(*found.warnings)
     several, classes = predictor.task == "multi-label", [str(name) for name in predictor.classes]
     if out is not None:
         write_atomically(out, prediction_csv(found, predictor.classes, several))

@@ -12,6 +12,7 @@ from capsnet.data.pool import Pool, Prepared
 from capsnet.data.preprocessing import Preprocessing
 from capsnet.data.samples import Samples
 from capsnet.data.splits import Splitter, generator
+from capsnet.errors import CapsnetError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,10 @@ class LabelledData:
 
     def folds(self, k: int, seed: int = 0) -> Iterator["LabelledData"]:
         """Cross-validation over train and val: a fold's `test` is its held-out part. All share one preprocessing."""
+        if self.origin.startswith(("multi:", "affine:")):
+            raise CapsnetError(
+                f"{self.origin} is made of copies of pictures, which would fall into several folds. Leave --folds out."
+            )
         pool, rows = self.train._pool, np.sort(self.train.join(self.val)._rows)
         fold_of_row = self._splitter.folds(rows, k, generator(seed, "folds"))
         for fold in range(k):

@@ -109,7 +109,7 @@ class Labels:
         present = self.counts(rows) > 0
         return self._moved(np.where(present, np.cumsum(present) - 1, -1), _keep(self.classes, present))
 
-    def matched_to(self, classes: Sequence[str] | Sequence[int], origin: object) -> "Labels":
+    def matched_to(self, classes: Sequence[str | int], origin: object) -> "Labels":
         """The same labels as positions in a model's classes, matched by name."""
         index = {_tidy(str(name)): position for position, name in enumerate(classes)}
         positions = np.array([index.get(str(name), -1) for name in self.classes], np.int64)

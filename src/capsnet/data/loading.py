@@ -27,7 +27,7 @@ def load_data(
 def load_for_evaluation(
     source: Any,
     preprocessing: Preprocessing,
-    classes: Sequence[str] | Sequence[int],
+    classes: Sequence[str | int],
     task: str,
     options: DataOptions = DEFAULTS,
     *,

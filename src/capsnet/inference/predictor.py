@@ -36,6 +36,7 @@ class Prediction:
     scores: Tensor  # (N, J): each class capsule's length
     names: Sequence[str]  # each input's file, row or number
     poses: Tensor | None  # (N, J, E); None from an ensemble, whose members' poses have no common meaning
+    warnings: Sequence[str] = ()  # the inputs that were left out
 
 
 class Predictor(TrainedModel):
@@ -57,7 +58,9 @@ class Predictor(TrainedModel):
         samples = read_inputs(inputs, self.preprocessing, options, progress=progress)
         poses = torch.cat([output.poses.float().cpu() for output in run_batches(self.model, samples, progress)])
         scores = torch.linalg.vector_norm(poses, dim=-1)
-        return Prediction(_labels(scores, self.classes, self.thresholds), scores, samples.names, poses)
+        return Prediction(
+            _labels(scores, self.classes, self.thresholds), scores, samples.names, poses, samples.warnings
+        )
 
     def save(self, path: PathLike) -> None:
         """Write a self-contained model file."""
@@ -85,7 +88,7 @@ class Ensemble:
         """As `Predictor.predict`."""
         each = [member.predict(inputs, progress=progress, **reading) for member in self.members]
         scores = torch.stack([prediction.scores for prediction in each]).mean(0)
-        return Prediction(_labels(scores, self.classes, self.thresholds), scores, each[0].names, None)
+        return Prediction(_labels(scores, self.classes, self.thresholds), scores, each[0].names, None, each[0].warnings)
 
 
 def load(run: PathLike, *, device: str | torch.device = "cpu", backbone: torch.nn.Module | None = None) -> Predictor:

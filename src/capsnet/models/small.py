@@ -19,10 +19,9 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True, kw_only=True)
 class SmallOptions(ModelOptions):
-    shared: bool = True
-    width: Count = 24
+    width: Count = 16
     first_positions: Count = 256
-    primary_types: Count = 12
+    primary_types: Count = 8
     primary_dim: Count = 8
     decoder_widths: Annotated[Sizes, msgspec.Meta(max_length=100)] = (64, 128)
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(max_length=100)] | None = None
@@ -38,7 +37,10 @@ class Small(CapsuleModel):
 
     @classmethod
     def options_for(cls, effort: float) -> dict[str, object]:
-        return {"first_positions": 1024 if effort > 0 else 256}
+        """Harder data gets finer first features, and shared matrices, which learn less of it by heart."""
+        if effort == 0:
+            return {}
+        return {"width": 24 if effort == 1 else 16, "first_positions": 1024, "primary_types": 12, "shared": True}
 
     def __init__(
         self, input_shape: tuple[int, ...], num_classes: int, options: SmallOptions, backend: str = "auto"

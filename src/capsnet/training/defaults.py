@@ -28,7 +28,7 @@ def make_plan(options: Options, data: LabelledData, recipe: Recipe, effort: floa
     batch_size = min(_or(options.batch_size, _batch_size(samples, recipe)), samples)
     steps_per_epoch = math.ceil(samples / batch_size)
     steps = _or(options.steps, _or(options.epochs, _epochs(samples, effort)) * steps_per_epoch)
-    augmentation = _augmentation(data, steps / steps_per_epoch)
+    augmentation = _augmentation(data, steps / steps_per_epoch, effort)
     return Plan(
         steps=steps,
         steps_per_epoch=steps_per_epoch,
@@ -64,14 +64,14 @@ def _batch_size(samples: int, recipe: Recipe) -> int:
 
 
 def _epochs(samples: int, effort: float) -> int:
-    """The samples that a run sees grow with the root of the set's size, and double for hard data."""
-    return max(2, min(_MOST_EPOCHS, round(_SEEN_PER_ROOT_SAMPLE * (1 + effort) / math.sqrt(samples))))
+    """The samples that a run sees grow with the root of the set's size, and by a quarter for hard data."""
+    return max(2, min(_MOST_EPOCHS, round(_SEEN_PER_ROOT_SAMPLE * (1 + effort / 4) / math.sqrt(samples))))
 
 
-def _augmentation(data: LabelledData, epochs: float) -> Augmentation:
+def _augmentation(data: LabelledData, epochs: float, effort: float) -> Augmentation:
     """Strong changes slow learning down, so they are for runs long enough to learn the samples by heart."""
     if epochs < _EPOCHS_THAT_MEMORISE:
-        return Augmentation(shift=0.05, mirror=data.mirror)
+        return Augmentation(shift=0.04 if effort else 0.07, mirror=data.mirror)
     if data.kind == "signal":
         return Augmentation(shift=0.03, zoom=0.05, contrast=0.1, erase=0.1)
     return Augmentation(shift=0.1, rotate=10, zoom=0.15, mirror=data.mirror, contrast=0.2, erase=0.3)

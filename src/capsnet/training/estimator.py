@@ -67,7 +67,7 @@ class CapsuleClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # ty
         options: dict[str, Any] = {"test_fraction": 0} | self._layout() | (self.options or {})
         reading = {name: options.pop(name) for name in field_names(DataOptions) if name in options}
         data = load_data((self._folded(X), indices), parse_settings(DataOptions, reading, "option"), seed=seed)
-        passed_on = {name: getattr(self, name) for name in _PASSED_ON} | {"seed": seed} | options
+        passed_on: dict[str, Any] = {name: getattr(self, name) for name in _PASSED_ON} | {"seed": seed} | options
         self.predictor_ = train(data, **passed_on)
         lengths = lengths_of(self.predictor_.model, data.val).double().numpy()
         self.temperature_ = fit_temperature(lengths, targets_of(data.val).numpy())

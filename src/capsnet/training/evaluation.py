@@ -49,7 +49,7 @@ def evaluate(
     views = [(member, read[member.preprocessing][1]) for member in predictor.members]
     seen = np.any([np.isin(view.fingerprints, prints) for member, view in views for prints in _seen(member)], axis=0)
 
-    rows, warnings = np.arange(len(samples)), []
+    rows, warnings = np.arange(len(samples)), list(samples.warnings)
     if split is None and name != "test" and not seen.all():
         rows, name = rows[~seen], "unseen"
         if seen.any():

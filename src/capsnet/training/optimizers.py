@@ -68,7 +68,7 @@ class Optimizers:
         layers = [layer for layer in model.modules() if getattr(layer, "weight", None) in self.names]
         filters = {layer.weight: None for layer in layers if isinstance(layer, _CONVOLUTIONS) and plan.uses_muon}
         # Adam's steps have one size, so matrices that start large, as they do for many classes, need a larger rate.
-        boosts = {
+        boosts: dict[Tensor, float] = {
             layer.weight: max(1.0, layer.weight_scale / _USUAL_WEIGHT_SCALE)
             for layer in layers
             if isinstance(layer, CapsuleLinear)
