@@ -1,0 +1,35 @@
+"""The promise about files. A fixture is never written again: a new format version adds one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import capsnet
+from capsnet.inference.container import FORMAT_VERSION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@every_version
+@pytest.mark.parametrize("file", ["run", "sabour.safetensors"])
+def test_a_model_answers_as_it_did_when_it_was_written(version, file):
+    folder = FIXTURES / f"format-{version}"
+    expected = json.loads((folder / "answers.json").read_text())[file]
+    answer = capsnet.load(folder / file).predict(np.load(folder / "data.npz")["x_test"])
+    assert answer.labels == expected["labels"]
+    np.testing.assert_allclose(answer.scores, expected["scores"], atol=1e-4)
+
+
+@every_version
+def test_a_stopped_run_resumes_to_the_end(version, tmp_path):
+    folder = shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "copy")
+    before = (folder / "run/metrics.jsonl").read_text()
+    results = capsnet.train(folder / "data.npz", folder / "run", resume=True, verbose=False).results
+    assert results["test"]["accuracy"] > 0.8
+    after = (folder / "run/metrics.jsonl").read_text()
+    assert after.startswith(before)
+    assert len(after.splitlines()) == results["epochs"] > len(before.splitlines()) > 0
