@@ -1,6 +1,6 @@
 """Which path each pass of a convolution takes. That depends on sizes and threads alone, never on a timing.
 
-Costs are times, counted in multiply-adds at the processor's peak. Their factors are rounded from a fit to some 160
+Costs are times, counted in multiply-adds at the processor's peak. Their factors are rounded from a fit to some 200
 random shapes, and the margin covers the fit's scatter. `benchmarks/convolution.py` shows how well the choice does.
 """
 
@@ -14,7 +14,7 @@ from capsnet.ops.convolution.tiling import WIDTH, can_transform, padded, plan
 
 _MARGIN = 3.0 if sys.platform == "darwin" else 1.2  # there PyTorch has matrix units, which the kernels do not use
 _CALL = 4e5 * WIDTH  # what each thread could have done while Python prepares a step
-_LEAST_WORK = 1.5e8  # below it, the gain would not repay the seconds that compiling the kernels takes
+_LEAST_WORK = 1e8  # below it, the gain would not repay the seconds that compiling the kernels takes
 
 
 class Paths(NamedTuple):
@@ -39,7 +39,7 @@ def choose(shape: Shape, backend: str, threads: int) -> Paths:
     costs = {
         "reference": [cost / _MARGIN for cost in _direct_costs(shape)],
         "patches": [cost + _CALL * threads for cost in _patch_costs(shape)],
-        "transform": [_transform_cost(shape, threads)] * 3,
+        "transform": list(_transform_costs(shape, threads)),
     }
     return Paths(*(min(costs, key=lambda path: costs[path][index]) for index in range(3)))
 
@@ -61,10 +61,15 @@ def _patch_costs(shape: Shape) -> tuple[float, float, float]:
     return cost + 35 * weights, math.inf, cost + 300 * weights
 
 
-def _transform_cost(shape: Shape, threads: int) -> float:
+def _transform_costs(shape: Shape, threads: int) -> tuple[float, float, float]:
     if shape.in_channels < 8 or not can_transform(shape.kernel, shape.stride):
-        return math.inf
-    return 1.4 * plan(shape).cost + 100 * _counts(shape)[1] + _CALL * threads * (plan(shape).steps + 1)
+        return math.inf, math.inf, math.inf
+    inputs, weights, outputs = _counts(shape)
+    moves = 100 * weights + 15 * (inputs + outputs)
+    cost = 1.4 * plan(shape).cost + moves + _CALL * threads * (plan(shape).steps + 1)
+    # Should the input have its channels first, planes of whole pages all fall into one set of the cache.
+    crowding = 100 * inputs if math.prod(shape.size) % 1024 == 0 else 0
+    return cost, cost + crowding, cost
 
 
 def _counts(shape: Shape) -> tuple[int, int, int]:

@@ -3,6 +3,7 @@
 The left matrix is read through a table of rows and a table of columns, so a map's patches are a matrix with no copy.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from capsnet.ops.cpu.threads import parts_for
 
 _BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache
 _GRAIN = 500_000  # multiply-adds that are worth waking a thread for
+_LONGEST_KEPT = 2**16  # entries in a table of offsets
 
 
 class Indexed(NamedTuple):
@@ -45,9 +47,13 @@ def small_parts(work: int, grain: int) -> int:
     return threads * min(4, work // (threads * grain)) if threads > 1 else 1
 
 
-@lru_cache(maxsize=128)
 def offsets(sizes: Sizes, strides: Sizes) -> Tensor:
     """The offset of every entry of a strided array, in order."""
+    return (_offsets if math.prod(sizes) <= _LONGEST_KEPT else _offsets.__wrapped__)(sizes, strides)
+
+
+@lru_cache(maxsize=128)
+def _offsets(sizes: Sizes, strides: Sizes) -> Tensor:
     table = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
         table = np.add.outer(table, stride * np.arange(size)).ravel()
@@ -107,6 +113,7 @@ def _multiply(
                     low, high = read_row(at(source, k * b_row), b_column, width)
                     store(packed, k * PANEL, low)
                     store(packed, k * PANEL + LANES, high)
+                # The next panel lies to the right, or else at the start of the strip, further down.
                 last, fetched = column + PANEL == right * PANEL, 0
                 step = deep * b_row + (left * PANEL - column) * b_column if last else PANEL * b_column
                 for row in range(top, bottom, ROWS):
