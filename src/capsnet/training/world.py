@@ -14,6 +14,8 @@ from torch import Tensor
 
 from capsnet.errors import CapsnetError
 
+_JOINING_SECONDS = 1800
+
 
 @dataclass(frozen=True)
 class World:
@@ -95,7 +97,7 @@ def _attempt_name(store: "dist.Store", rank: int, size: int) -> str:
         agreed = store.get(f"capsnet/answers/{own}").decode()
         store.add(f"capsnet/heard/{agreed}", 1)
         return agreed
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + _JOINING_SECONDS
     while store.add(f"capsnet/heard/{own}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TimeoutError("Some of the processes never joined.")
