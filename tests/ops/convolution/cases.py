@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 SMALL = Case(5, 18, 20, (9, 10), (3, 5), (1, 2), (1, 0))
-PRIMARY = Case(24, 32, 128, (20, 20), (9, 9), (2, 2), (0, 0))  # large enough for `auto` to take the transform path
+PRIMARY = Case(48, 32, 128, (20, 20), (9, 9), (2, 2), (0, 0))  # large enough for `auto` to take the transform path
 
 
 def upstream(y):

@@ -36,7 +36,7 @@ def test_opcheck(backend):
 
 def test_compiles_to_one_graph_that_serves_every_batch_size():
     compiled = torch.compile(PRIMARY.function("auto"), fullgraph=True, dynamic=True, backend="aot_eager")
-    for batch, stance in ((24, "default"), (2, "fail_on_recompile")):
+    for batch, stance in ((PRIMARY.batch, "default"), (2, "fail_on_recompile")):
         case = PRIMARY._replace(batch=batch)
         with torch.compiler.set_stance(stance):
             assert_close(results(compiled, case.operands()), case.exact(case.operands()))

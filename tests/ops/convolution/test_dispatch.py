@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from capsnet import CapsnetError
-from capsnet.ops.convolution import convolution
+from capsnet.ops.convolution import convolution, dispatch
 from capsnet.ops.convolution.choice import DIRECT, choose
 from capsnet.ops.convolution.shape import Shape
 from tests.ops.convolution.cases import PRIMARY, SMALL
@@ -40,15 +40,23 @@ def uses_kernels(y):
     return "capsnet" in y.grad_fn.name()
 
 
-def test_auto_leaves_other_dtypes_devices_and_subclasses_to_pytorch():
+def test_auto_leaves_other_dtypes_devices_and_subclasses_to_pytorch(set_threads):
     class Tagged(torch.Tensor):
         pass
 
+    set_threads(1)
     function, operands = PRIMARY.function("auto"), PRIMARY.operands()
     assert uses_kernels(function(*operands))
     assert not uses_kernels(function(*(x.double() for x in operands)))
     assert not uses_kernels(function(*(x.to("meta") for x in operands)))
     assert not uses_kernels(function(operands[0].as_subclass(Tagged), *operands[1:]))
+
+
+def test_a_quicker_gradient_alone_is_taken_only_where_it_costs_no_copy(monkeypatch):
+    monkeypatch.setattr(dispatch, "choose", lambda *_: DIRECT._replace(weight_grad="patches"))
+    x, weight, _ = SMALL.operands()
+    assert uses_kernels(convolution(x.contiguous(memory_format=torch.channels_last), weight))
+    assert not uses_kernels(convolution(x, weight))
 
 
 def test_numba_waits_until_a_kernel_is_needed():

@@ -16,6 +16,8 @@ from capsnet.ops.convolution.tiling import MOST_TAPS, can_transform
 from capsnet.ops.cpu import JIT_DISABLED
 from capsnet.ops.derivatives import is_transformed
 
+_PLAIN = (Tensor, torch.nn.Parameter)  # other subclasses, such as distributed tensors, know only PyTorch's convolution
+
 
 def convolution(
     x: Tensor,
@@ -69,6 +71,11 @@ def _is_preferred(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> b
         return False
     if torch.compiler.is_compiling():
         return True  # sizes may be symbols here, so the operator chooses when it runs
-    # A subclass, such as a distributed tensor, knows PyTorch's convolution and not this one.
-    plain = type(x) in (Tensor, torch.nn.Parameter) and type(weight) in (Tensor, torch.nn.Parameter)
-    return plain and choose(Shape.of(x, weight, stride, padding), "auto", torch.get_num_threads()) != DIRECT
+    if type(x) not in _PLAIN or type(weight) not in _PLAIN:
+        return False
+    paths = choose(Shape.of(x, weight, stride, padding), "auto", torch.get_num_threads())
+    if paths.forward != "reference":
+        return True
+    # The operator's result has its channels last, and a quicker gradient alone does not pay for the copy.
+    same_layout = x.dim() > 3 and paths != DIRECT and x.movedim(1, -1).is_contiguous()
+    return same_layout and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)

@@ -16,7 +16,8 @@ def direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, paddin
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
     """The direct convolution as one pass of a call whose other passes take other paths."""
-    x = with_strides(x, channels_last_strides(shape.in_channels, shape.size))
+    if x.dim() > 3:  # the result then follows the input's layout
+        x = with_strides(x, channels_last_strides(shape.in_channels, shape.size))
     return with_strides(direct(x, weight, bias, shape.stride, shape.padding, relu_input), output_strides(shape))
 
 
