@@ -10,7 +10,7 @@ from capsnet import CapsnetError
 from capsnet.ops.convolution import convolution, dispatch
 from capsnet.ops.convolution.choice import DIRECT, choose
 from capsnet.ops.convolution.shape import Shape
-from tests.ops.convolution.cases import PRIMARY, SMALL
+from tests.ops.convolution.cases import SMALL
 
 
 def square(batch, in_channels, out_channels, size, kernel, stride, rank=2):
@@ -40,12 +40,12 @@ def uses_kernels(y):
     return "capsnet" in y.grad_fn.name()
 
 
-def test_auto_leaves_other_dtypes_devices_and_subclasses_to_pytorch(set_threads):
+def test_auto_leaves_other_dtypes_devices_and_subclasses_to_pytorch(monkeypatch):
     class Tagged(torch.Tensor):
         pass
 
-    set_threads(1)
-    function, operands = PRIMARY.function("auto"), PRIMARY.operands()
+    monkeypatch.setattr(dispatch, "choose", lambda *_: DIRECT._replace(forward="transform"))
+    function, operands = SMALL.function("auto"), SMALL.operands()
     assert uses_kernels(function(*operands))
     assert not uses_kernels(function(*(x.double() for x in operands)))
     assert not uses_kernels(function(*(x.to("meta") for x in operands)))
