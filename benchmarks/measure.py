@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import plain
 import torch
-from cases import CASES, Case
+from cases import CASES, COMPARED, Case
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,8 +19,8 @@ import capsnet.nn
 import capsnet.ops
 
 Job = Callable[[], Tensor]  # it returns something for the versions to agree on
-SECONDS_EACH = 2.0
-LEAST_ROUNDS, MOST_ROUNDS = 3, 100
+SECONDS_EACH = 1.5
+LEAST_ROUNDS, MOST_ROUNDS = 2, 100
 
 
 def routing_job(case: Case, version: str) -> Job:
@@ -111,18 +111,17 @@ def measure_times(case: Case) -> dict[str, object]:
         for version, job in jobs.items():
             if done < LEAST_ROUNDS or sum(times[version]) < SECONDS_EACH:
                 times[version].append(seconds(job))
-    return {
-        "seconds": {version: statistics.median(samples) for version, samples in times.items()},
-        "peak": product_peak(),
-        "flops": plain_flops(case) if len(case.allocators) > 1 else None,
-        "machine": f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads",
-    }
+    result: dict[str, object] = {"seconds": {version: statistics.median(samples) for version, samples in times.items()}}
+    if case in COMPARED.values():
+        machine = f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads"
+        result |= {"peak": product_peak(), "flops": plain_flops(case), "machine": machine}
+    return result
 
 
 def measure_memory(case: Case, version: str) -> int:
-    """Peak bytes of the whole process, or of the tensors on a GPU, over two calls."""
+    """Peak bytes of the whole process, or of the tensors on a GPU."""
     job = make_job(case, version)
-    for _ in range(2):
+    for _ in range(2 if case.job == "step" else 1):  # Adam's state appears after the first backward pass
         job()
     if torch.get_default_device().type == "cuda":
         return torch.cuda.max_memory_allocated()
