@@ -11,8 +11,7 @@ class TemperedRouting(Routing):
     """Routing by agreement, with a learned sharpness for each parent."""
 
     def __init__(self, *, iterations: int = 2) -> None:
-        super().__init__()
-        self.iterations = iterations
+        super().__init__(iterations=iterations)
 
     def build(self, shape: LayerShape) -> None:
         self.sharpness = torch.nn.Parameter(torch.ones(shape.out_capsules))

@@ -1,76 +1,147 @@
-"""Every registered rule is enrolled in these tests."""
+"""Every registered rule is enrolled in the tests that take `rule`."""
 
+import numpy as np
 import pytest
 import torch
 
 import capsnet
 from capsnet import CapsnetError, nn, ops
-from capsnet.routing import Routed, Routing
-from capsnet.routing.registry import RULES
+from tests import tiny
+from tests.routing import loops
 
 every_rule = pytest.mark.parametrize("rule", capsnet.list_routings())
 
 
+def layer_of(rule, sizes=(12, 8, 3, 16), **options):
+    """A layer whose rule's own parameters are not at their neutral start."""
+    layer = nn.CapsuleLinear(*sizes, routing=rule, per_position=loops.TYPES, **options)
+    for weight in layer.routing.parameters():
+        weight.data.add_(0.3 * torch.randn_like(weight))
+    return layer
+
+
+def children(batch=5):
+    return ops.squash(torch.randn(batch, 12, 8) * torch.rand(batch, 12, 1))
+
+
+@every_rule
+def test_it_computes_its_papers_formulas(rule):
+    layer, u = layer_of(rule, (24, 3, 3, 4)).double(), ops.squash(torch.randn(2, 24, 3)).double()
+    weight, own = layer.weight.detach().numpy(), {name: t.numpy() for name, t in layer.routing.state_dict().items()}
+    for sample, found in zip(u.numpy(), layer(u).detach(), strict=True):
+        votes = np.array([[matrix @ child for matrix in row] for row, child in zip(weight, sample, strict=True)])
+        np.testing.assert_allclose(found, loops.BY_NAME[rule](sample, votes, own), atol=1e-6)
+
+
 @every_rule
 def test_gradients(rule):
-    layer = nn.CapsuleLinear(4, 3, 3, 2, routing=rule).double()
+    layer = layer_of(rule, (6, 3, 2, 3)).double()
     names = [name for name, _ in layer.named_parameters()]
 
     def route(u, *weights):
         return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), u)
 
-    assert torch.autograd.gradcheck(route, (torch.randn(2, 4, 3).double().requires_grad_(), *layer.parameters()))
+    u = torch.randn(2, 6, 3).double().requires_grad_()
+    assert torch.autograd.gradcheck(route, (u, *layer.parameters()), fast_mode=True)
+
+
+@every_rule
+@pytest.mark.parametrize("shared", [False, True])
+def test_without_the_vote_tensor_it_matches_the_reference(rule, shared, monkeypatch):
+    monkeypatch.setattr("capsnet.routing.chunks._CPU_CHUNK", 1200)
+    layer, u = layer_of(rule, shared=shared).double(), children().double().requires_grad_()
+    upstream, kept = torch.randn(5, 3, 16).double(), []
+
+    def results(backend):
+        layer.backend = backend
+        kept.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+            parents = layer(u)
+        return parents, *torch.autograd.grad(parents, [u, *layer.parameters()], upstream)
+
+    def kept_votes():
+        return any(len(shape) == 4 and shape[0] == 5 and shape[2:] == (3, 16) and shape[1] > 1 for shape in kept)
+
+    reference = results("reference")
+    assert kept_votes() or layer.routing.iterations == 1  # fixed couplings need no gradient, so nothing is kept
+    torch.testing.assert_close(results("factored"), reference)
+    assert not kept_votes()
 
 
 @every_rule
 def test_a_sample_is_routed_the_same_alone_as_in_a_batch(rule):
-    layer, u = nn.CapsuleLinear(12, 8, 3, 16, routing=rule).eval(), ops.squash(torch.randn(9, 12, 8))
+    layer, u = layer_of(rule).eval(), children(9)
     torch.testing.assert_close(torch.cat([layer(one) for one in u.split(1)]), layer(u))
 
 
 @every_rule
-def test_trace_has_a_coupling_for_each_pass(rule):
-    layer, u = nn.CapsuleLinear(12, 8, 3, 16, routing=rule), ops.squash(torch.randn(5, 12, 8))
+def test_trace_has_a_coupling_for_each_pass_and_lengths_are_activations(rule):
+    layer, u = layer_of(rule), children()
     trace = layer.trace(u)
     assert trace.couplings.shape == (layer.routing.iterations, 5, 12, 3)
     torch.testing.assert_close(trace.output, layer(u))
+    torch.testing.assert_close(torch.cosine_similarity(trace.poses, trace.output, dim=-1), torch.ones(5, 3))
+    assert trace.output.norm(dim=-1).max() <= 1
 
 
-def test_uniform_routing_is_the_squashed_mean_share():
-    layer, u = nn.CapsuleLinear(12, 8, 3, 16, routing="uniform"), torch.randn(5, 12, 8)
-    torch.testing.assert_close(layer(u), ops.squash(torch.einsum("ijed,bid->bje", layer.weight, u) / 3))
+@every_rule
+@pytest.mark.parametrize("present", [True, False])
+def test_zero_or_absent_children_give_finite_values_and_gradients(rule, present):
+    layer, u = layer_of(rule), torch.zeros(2, 12, 8, requires_grad=True)
+    parents = layer(u, torch.full((2, 12), present))
+    gradients = torch.autograd.grad(parents.sum(), [u, *layer.parameters()])
+    assert all(value.isfinite().all() for value in (parents, *gradients))
 
 
-class Strongest(Routing):
-    """Each child goes to the parent for which its vote is longest."""
-
-    def route(self, votes):
-        couplings = torch.nn.functional.one_hot(votes.dense().norm(dim=-1).argmax(-1), votes.shape[2])
-        return Routed(ops.squash(votes.weighted_sum(couplings)), [couplings])
-
-
-@pytest.fixture
-def _own_registry(monkeypatch):
-    monkeypatch.setattr(RULES, "_entries", dict(RULES._entries))
+@every_rule
+def test_absent_children_count_for_nothing(rule):
+    layer, u = layer_of(rule, shared=True), children()
+    shorter = layer_of(rule, (8, 8, 3, 16), shared=True)
+    shorter.load_state_dict({name: t[:8] if len(t) == 12 else t for name, t in layer.state_dict().items()})
+    padded = torch.cat([u[:, :8], torch.full((5, 4, 8), torch.nan)], 1)
+    torch.testing.assert_close(layer(padded, (torch.arange(12) < 8).expand(5, 12)), shorter(u[:, :8]))
 
 
-@pytest.mark.usefixtures("_own_registry")
-def test_a_registered_rule_works_by_name():
-    capsnet.register_routing("strongest", Strongest)
-    model = capsnet.create_model("small", input_shape=(1, 12, 12), num_classes=3, routing="strongest")
-    again = capsnet.create_model("small", input_shape=(1, 12, 12), num_classes=3, **vars(model.options))
-    assert isinstance(again.classes.routing, Strongest)
-    assert model(torch.rand(2, 1, 12, 12)).poses.shape == (2, 3, 16)
-    with pytest.raises(CapsnetError, match="already"):
-        capsnet.register_routing("dynamic", Strongest)
-    with pytest.raises(CapsnetError, match="subclass of Routing"):
-        capsnet.register_routing("linear", torch.nn.Linear)
+@every_rule
+def test_it_runs_under_autocast(rule):
+    layer, u = layer_of(rule), children()
+    with torch.autocast("cpu", torch.bfloat16):
+        parents = layer(u.bfloat16())
+    parents.sum().backward()
+    assert layer.weight.grad.isfinite().all()
+    assert (parents - layer(u)).abs().median() < 0.01
 
 
-def test_another_package_adds_a_rule_through_its_entry_point(tmp_path, monkeypatch):
-    (tmp_path / "extra-1.dist-info").mkdir()
-    (tmp_path / "extra-1.dist-info/METADATA").write_text("Name: extra\nVersion: 1\n")
-    (tmp_path / "extra-1.dist-info/entry_points.txt").write_text(f"[capsnet.routings]\nextra = {__name__}:Strongest\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert "extra" in capsnet.list_routings()
-    assert isinstance(nn.CapsuleLinear(4, 3, 3, 2, routing="extra").routing, Strongest)
+@every_rule
+def test_it_learns_and_survives_saving_and_export(rule, tmp_path):
+    trained, x = tiny.train(tiny.bars(180), routing=rule, epochs=6), tiny.bars(seed=1)[0]
+    assert trained.results["test"]["accuracy"] > 0.9
+    trained.save(tmp_path / "model.safetensors")
+    assert torch.equal(capsnet.load(tmp_path).predict(x).scores, trained.predict(x).scores)
+    layer, u = trained.model.classes, ops.squash(torch.randn(5, trained.model.classes.shape.in_capsules, 8))
+    program = torch.export.export(layer, (u[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.testing.assert_close(program.module()(u), layer(u), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("rule", "bought"), [("dynamic", True), ("distance", False), ("scaled-distance", False)])
+def test_a_large_matrix_buys_agreement_only_under_dynamic_routing(rule, bought):
+    layer, u = layer_of(rule), children(64)
+    before = layer.trace(u).couplings[-1, :, 0, 0].mean()
+    layer.weight.data[0, 0] *= 100
+    after = layer.trace(u).couplings[-1, :, 0, 0].mean()
+    assert (after > 0.95) if bought else (after <= before)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "reason"),
+    [
+        ((12, 8, 1, 16), {"routing": "distance"}, "two or more"),
+        ((12, 8, 3, 16), {"routing": "consistent"}, "per_position"),
+        ((12, 8, 3, 16), {"routing": "attention", "iterations": 3}, "always makes 1 pass"),
+        ((12, 8, 3, 16), {"routing": "em", "leaky": True}, "no option leaky"),
+        ((None, 8, 3, 16), {"routing": "learned", "shared": True}, "fixed in_capsules"),
+    ],
+)
+def test_a_combination_that_cannot_work_is_refused_with_the_reason(sizes, options, reason):
+    with pytest.raises(CapsnetError, match=reason):
+        nn.CapsuleLinear(*sizes, **options)

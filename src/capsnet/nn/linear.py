@@ -15,9 +15,6 @@ from capsnet.ops.checks import check_backend, describe
 from capsnet.routing import LayerShape, Routing
 from capsnet.routing.registry import create_routing
 
-# The length of a weighted sum at the start, for children of length 1: where the squash is steepest.
-_STARTING_SUM = 0.5
-
 
 class Trace(NamedTuple):
     """A layer's work laid open. All of it is differentiable."""
@@ -66,10 +63,13 @@ class CapsuleLinear(torch.nn.Module):
         super().__init__()
         check_counts(in_dim=in_dim, out_capsules=out_capsules, out_dim=out_dim)
         check_backend(backend)
-        self.shape = LayerShape(in_capsules, in_dim, out_capsules, out_dim, per_position)
+        if squash is not None and not callable(squash):
+            raise CapsnetError(f"squash must be a function from capsules to capsules, and is {squash!r}.")
+        matrices = _matrices(in_capsules, per_position, shared)
+        self.shape = LayerShape(in_capsules, in_dim, out_capsules, out_dim, per_position, matrices)
         self.shared = shared
         self.backend = backend
-        self.weight = torch.nn.Parameter(torch.empty(self._matrices(), out_capsules, out_dim, in_dim))
+        self.weight = torch.nn.Parameter(torch.empty(matrices, out_capsules, out_dim, in_dim))
         given = {"iterations": iterations, "squash": squash}
         switches = {"prior": prior, "bias": bias, "leaky": leaky, "detach_agreement": detach_agreement}
         options: dict[str, object] = {name: value for name, value in given.items() if value is not None}
@@ -79,9 +79,9 @@ class CapsuleLinear(torch.nn.Module):
 
     @property
     def weight_scale(self) -> float:
-        """The weights' starting deviation. A parent first sums I votes, each of E numbers, coupled by 1/J."""
-        children = self.shape.in_capsules or self.weight.shape[0]
-        return _STARTING_SUM * self.shape.out_capsules / math.sqrt(children * self.shape.out_dim)
+        """The weights' starting deviation, which gives the votes the length that the rule asks for."""
+        children = self.shape.in_capsules or self.shape.matrices
+        return self.routing.vote_length(children, self.shape.out_capsules) / math.sqrt(self.shape.out_dim)
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.weight, std=self.weight_scale)
@@ -99,16 +99,6 @@ class CapsuleLinear(torch.nn.Module):
             couplings = couplings * mask.unsqueeze(-1)
         return Trace(votes.dense(), couplings, parents, parents if poses is None else poses)
 
-    def _matrices(self) -> int:
-        children, per_position = self.shape.in_capsules, self.shape.per_position
-        if per_position is not None:
-            check_counts(per_position=per_position)
-        if children is not None or not self.shared:
-            check_counts(in_capsules=children)
-        if children and per_position and children % per_position:
-            raise CapsnetError(f"per_position must divide in_capsules, {children}, and is {per_position}.")
-        return (per_position if self.shared else children) or 1
-
     def _votes(self, u: Tensor, mask: Tensor | None) -> Votes:
         children, width = self.shape[:2]
         if not isinstance(u, Tensor) or u.ndim != 3 or u.shape[2] != width or children not in (None, u.shape[1]):
@@ -122,6 +112,16 @@ class CapsuleLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.shape[:4])) + f", shared={self.shared}, backend={self.backend!r}"
+
+
+def _matrices(children: int | None, per_position: int | None, shared: bool) -> int:
+    if per_position is not None:
+        check_counts(per_position=per_position)
+    if children is not None or not shared:
+        check_counts(in_capsules=children)
+    if children and per_position and children % per_position:
+        raise CapsnetError(f"per_position must divide in_capsules, {children}, and is {per_position}.")
+    return (per_position if shared else children) or 1
 
 
 def _rule(routing: str | Routing, options: dict[str, object]) -> Routing:

@@ -4,14 +4,12 @@ from capsnet.ops import Votes
 from capsnet.routing.dynamic import DynamicRouting
 from capsnet.routing.registry import list_routings, register_routing
 from capsnet.routing.rule import LayerShape, Routed, Routing
-from capsnet.routing.uniform import UniformRouting
 
 __all__ = [
     "DynamicRouting",
     "LayerShape",
     "Routed",
     "Routing",
-    "UniformRouting",
     "Votes",
     "list_routings",
     "register_routing",

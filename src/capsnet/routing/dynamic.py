@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from capsnet import ops
-from capsnet.errors import CapsnetError
 from capsnet.ops import Votes
 from capsnet.ops.reference import couple
 from capsnet.routing.rule import LayerShape, Routed, Routing
@@ -28,10 +27,7 @@ class DynamicRouting(Routing):
         squash: Callable[[Tensor], Tensor] = ops.squash,
         detach_agreement: bool = False,
     ) -> None:
-        super().__init__()
-        if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
-            raise CapsnetError(f"iterations counts passes, so it must be an integer from 1 up, not {iterations!r}.")
-        self.iterations = iterations
+        super().__init__(iterations=iterations)
         self.has_prior = prior
         self.has_bias = bias
         self.leaky = leaky
@@ -39,13 +35,9 @@ class DynamicRouting(Routing):
         self.detach_agreement = detach_agreement
 
     def build(self, shape: LayerShape) -> None:
-        if self.squash is not ops.squash and not callable(self.squash):
-            raise CapsnetError(f"squash must be a function from capsules to capsules, and is {self.squash!r}.")
         self.prior = None
         if self.has_prior:
-            if shape.in_capsules is None:
-                raise CapsnetError("A learned prior has a logit for each child. Give the layer a fixed in_capsules.")
-            self.prior = torch.nn.Parameter(torch.zeros(shape.in_capsules, shape.out_capsules))
+            self.prior = torch.nn.Parameter(torch.zeros(shape.fixed_children("a logit"), shape.out_capsules))
         self.bias = torch.nn.Parameter(torch.zeros(shape.out_capsules, shape.out_dim)) if self.has_bias else None
 
     def route(self, votes: Votes) -> Routed:
@@ -62,11 +54,7 @@ class DynamicRouting(Routing):
 
     def forward(self, votes: Votes) -> Tensor:
         if self.squash is not ops.squash or type(self).route is not DynamicRouting.route:
-            if votes.backend in ("cpu", "triton"):
-                raise CapsnetError(
-                    f"The {votes.backend!r} back end knows only the 2017 rule and its squash. Use backend='auto'."
-                )
-            return self.route(votes).parents
+            return super().forward(votes)
         return ops.dynamic_routing(
             votes.children,
             votes.weight,

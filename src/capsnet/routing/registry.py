@@ -12,7 +12,17 @@ RULES: Registry[Routing] = Registry(
     "capsnet.routings",
     {
         "dynamic": "capsnet.routing.dynamic:DynamicRouting",
+        "consistent": "capsnet.routing.consistent:ConsistentRouting",
+        "learned": "capsnet.routing.learned:LearnedRouting",
+        "distance": "capsnet.routing.distance:DistanceRouting",
+        "scaled-distance": "capsnet.routing.scaled_distance:ScaledDistanceRouting",
+        "attention": "capsnet.routing.attention:AttentionRouting",
+        "top-down": "capsnet.routing.top_down:TopDownRouting",
+        "inverted": "capsnet.routing.inverted:InvertedRouting",
+        "self": "capsnet.routing.self_routing:SelfRouting",
+        "em": "capsnet.routing.em:EMRouting",
         "uniform": "capsnet.routing.uniform:UniformRouting",
+        "random": "capsnet.routing.random:RandomRouting",
     },
 )
 
@@ -30,12 +40,13 @@ def register_routing(name: str, rule: type[Routing]) -> None:
 def create_routing(name: str, options: dict[str, object]) -> Routing:
     rule = RULES.get(name)
     accepted = [p.name for p in signature(rule).parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    if "iterations" not in accepted and options.get("iterations") == rule.iterations:
-        options = {option: value for option, value in options.items() if option != "iterations"}
     for option in options:
-        if option not in accepted:
+        if option not in (*accepted, "iterations"):
             raise CapsnetError(
                 f"The {name} rule has no option {option}. It takes: {', '.join(accepted) or 'none'}. "
                 "Leave the option out, or choose another rule."
             )
-    return rule(**options)
+    made = rule(**{option: value for option, value in options.items() if option in accepted})
+    if options.get("iterations", made.iterations) != made.iterations:
+        raise CapsnetError(f"The {name} rule always makes {made.iterations} pass. Leave iterations out.")
+    return made

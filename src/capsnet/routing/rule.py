@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from capsnet.errors import CapsnetError
 from capsnet.ops import Votes
+
+CHILD, PARENT = -2, -1  # the axes of couplings
 
 
 class LayerShape(NamedTuple):
@@ -16,6 +19,13 @@ class LayerShape(NamedTuple):
     out_capsules: int  # J
     out_dim: int  # E
     per_position: int | None  # the children at each position, where they lie on a grid
+    matrices: int  # T: child i uses matrix i % T, and T = I unless matrices are shared
+
+    def fixed_children(self, what: str) -> int:
+        """I, for a rule that keeps `what` for each child."""
+        if self.in_capsules is None:
+            raise CapsnetError(f"This rule keeps {what} for each child. Give the layer a fixed in_capsules.")
+        return self.in_capsules
 
 
 class Routed(NamedTuple):
@@ -33,10 +43,21 @@ class Routing(torch.nn.Module):
     refuses one that the rule does not name. The first line of its docstring is what `capsnet models` prints.
     """
 
-    iterations: int = 1
+    def __init__(self, *, iterations: int = 1) -> None:
+        super().__init__()
+        if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
+            raise CapsnetError(f"iterations counts passes, so it must be an integer from 1 up, not {iterations!r}.")
+        self.iterations = iterations
 
     def build(self, shape: LayerShape) -> None:
         """Create parameters, or refuse the layer with a `CapsnetError`. The layer calls this once."""
+
+    def vote_length(self, children: int, parents: int) -> float:
+        """The length that a unit child's vote starts with.
+
+        Votes in random directions, coupled by 1/J, then add up to 0.5, where the squash is steepest.
+        """
+        return 0.5 * parents / children**0.5
 
     def route(self, votes: Votes) -> Routed:
         """Route the votes. A rule that calls only `votes.weighted_sum` and `votes.agreement` never stores them."""
@@ -44,4 +65,8 @@ class Routing(torch.nn.Module):
 
     def forward(self, votes: Votes) -> Tensor:
         """The parents alone. A rule that has a fused kernel calls it here."""
+        if votes.backend in ("cpu", "triton"):
+            raise CapsnetError(
+                f"The {votes.backend!r} back end knows only the 2017 rule and its squash. Use backend='auto'."
+            )
         return self.route(votes).parents

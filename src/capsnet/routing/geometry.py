@@ -1,0 +1,23 @@
+"""Lengths and directions whose gradients are finite at zero."""
+
+import torch
+from torch import Tensor
+
+from capsnet.ops import Votes
+
+_TINY = 1e-12
+
+
+def length(capsules: Tensor) -> Tensor:
+    wide = capsules.to(torch.promote_types(capsules.dtype, torch.float32))
+    return (wide.square().sum(-1) + _TINY).sqrt()
+
+
+def direction(capsules: Tensor) -> Tensor:
+    return (capsules / length(capsules).unsqueeze(-1)).to(capsules.dtype)
+
+
+def presence(votes: Votes) -> Tensor:
+    """1 for a child that is there and 0 for one that is not, (B, I, 1)."""
+    ones = torch.ones_like(length(votes.children[..., :1]))
+    return (ones if votes.mask is None else ones * votes.mask).unsqueeze(-1)

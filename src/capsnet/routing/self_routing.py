@@ -1,0 +1,33 @@
+"""Self-routing (Hahn et al. 2019)."""
+
+import torch
+
+from capsnet.ops import Votes
+from capsnet.routing.geometry import direction, length, presence
+from capsnet.routing.rule import CHILD, PARENT, LayerShape, Routed, Routing
+
+_TINY = 1e-8
+
+
+class SelfRouting(Routing):
+    """Each child picks its parents by itself, with no passes (Hahn et al. 2019). The parents' lengths add up to 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def build(self, shape: LayerShape) -> None:
+        self.chooser = torch.nn.Parameter(torch.zeros(shape.matrices, shape.out_capsules, shape.in_dim))
+        self.offsets = torch.nn.Parameter(torch.zeros(shape.matrices, shape.out_capsules))
+
+    def vote_length(self, children: int, parents: int) -> float:
+        return 1.0  # a pose is a mean of votes
+
+    def route(self, votes: Votes) -> Routed:
+        by_position = direction(votes.children).unflatten(1, (-1, len(self.chooser)))
+        logits = torch.einsum("bptd,tjd->bptj", by_position, self.chooser) + self.offsets
+        couplings = logits.flatten(1, 2).softmax(PARENT)
+        activations = length(votes.children).unsqueeze(-1) * presence(votes)
+        mass = (couplings * activations).sum(CHILD).unsqueeze(-1)
+        # A child is its activation × its pose, so its vote is already weighted by the activation.
+        poses = votes.weighted_sum(couplings) / (mass + _TINY)
+        return Routed(mass / (activations.sum(CHILD, keepdim=True) + _TINY) * direction(poses), [couplings], poses)
