@@ -12,6 +12,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,9 @@ def main() -> None:
             times = {allocator: measure(name, options.device, allocator) for allocator in allocators}
             (folder / f"{name}.time.json").write_text(json.dumps(times))
         if options.only in (None, "memory"):  # after the times, which leave the compilers' caches warm
-            memory = {v: measure(name, options.device, "default", "--memory", v) for v in case.versions}
+            with ThreadPoolExecutor(2) as pool:  # no timings, so they may overlap
+                peaks = pool.map(partial(measure, name, options.device, "default", "--memory"), case.versions)
+                memory = dict(zip(case.versions, peaks, strict=True))
             (folder / f"{name}.memory.json").write_text(json.dumps(memory))
 
     results = report.load(folder)
