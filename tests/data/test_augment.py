@@ -43,6 +43,11 @@ def test_turns_are_rigid_on_oblong_inputs_and_stay_within_the_angle(size):
     assert math.radians(20) < angles.max() < math.radians(31)
 
 
+def test_a_channel_far_from_the_others_keeps_its_own_scale():
+    x = torch.rand(50, 2, 30) / 1000 + torch.tensor([[0.0], [0.9]])
+    assert 1e-5 < (Augmentation(contrast=0.2)(x, seeded()) - x).abs().max() < 3e-4
+
+
 def test_mirroring_turns_some_samples_left_to_right():
     x = torch.rand(1, 1, 4, 4).expand(40, 1, 4, 4)
     mirrored = Augmentation(mirror=True)(x, seeded())

@@ -19,6 +19,8 @@ STORED = {
     "spacing": [2.5, 1.0, 1.0],
     "source_shape": None,
     "channels_last": False,
+    "raw_range": [-1024.0, 3071.0],
+    "columns": None,
 }
 
 

@@ -16,7 +16,7 @@ class Augmentation:
     rotate: float = 0.0  # degrees
     zoom: float = 0.0  # share of the size, on each axis by itself
     mirror: bool = False  # along the last axis
-    contrast: float = 0.0  # share of the contrast, and of the brightness
+    contrast: float = 0.0  # share of the contrast; the brightness changes by twice this share of the deviation
     erase: float = 0.0  # side of a blanked box, as a share of each side
 
     def __call__(
@@ -107,8 +107,11 @@ def _rotations(rank: int, largest: float, draw: _Draw) -> Tensor:
 
 
 def _vary_contrast(x: Tensor, share: float, draw: _Draw) -> Tensor:
-    mean = x.mean(tuple(range(1, x.ndim)), keepdim=True)
-    return (x - mean) * (1 + share * draw.per_sample()) + mean * (1 + share * draw.per_sample())
+    """Each channel changes on its own scale, so a faint one, or one far from zero, is not swamped."""
+    axes = tuple(range(2, x.ndim))
+    centred = x - x.mean(axes, keepdim=True)
+    deviation = centred.square().mean(axes, keepdim=True).sqrt()
+    return x + share * (centred * draw.per_sample() + 2 * deviation * draw.per_sample())
 
 
 def _erase(x: Tensor, share: float, draw: _Draw) -> Tensor:

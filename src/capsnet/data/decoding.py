@@ -47,9 +47,7 @@ class Decoded:
         self.preprocessing = preprocessing
         if preprocessing.rescales:
             for span in spans(len(self.fingerprints), 8 * math.prod(preprocessing.shape)):
-                values = preprocessing.rescale(self.store.read(np.arange(span.start, span.stop)))
-                self.store.write(span.start, values)
-                self.fingerprints[span] = fingerprint(values)
+                self.store.write(span.start, preprocessing.rescale(self.store.read(np.arange(span.start, span.stop))))
 
 
 def decode(source: Source, request: Request, origin: object) -> Decoded:
@@ -78,6 +76,8 @@ def decode(source: Source, request: Request, origin: object) -> Decoded:
         raise _unreadable_error(source, walk.unreadable, origin)
     if request.model:
         walk.seen.check(request.model, origin)
+    else:
+        preprocessing = replace(preprocessing, raw_range=walk.seen.range, columns=source.columns)
     doubts = {layout.doubt for layout in walk.layouts if layout.doubt}
     return Decoded(preprocessing, store, fingerprints, extremes, walk.unreadable, headers, doubts)
 
@@ -154,8 +154,7 @@ class _ArrayWalk(_Walk):
         start = 0
         for chunk in (chunk for block in self.arrays.blocks for chunk in chunks(block)):
             finite = _is_finite(chunk)
-            if self.request.model:
-                self.seen.add(chunk[finite])
+            self.seen.add(chunk if finite.all() else chunk[finite])
             if not finite.all():
                 self.unreadable |= {start + int(row): _NOT_FINITE for row in np.flatnonzero(~finite)}
                 chunk = chunk.copy()
@@ -202,9 +201,13 @@ class _SingleWalk(_Walk):
             values = np.zeros((len(rows), *preprocessing.shape), preprocessing.dtype)
             for row in (row for row in rows if row not in self.unreadable):
                 try:
-                    values[row - start] = preprocessing.fit_sample(self._read(self.items[row]))
+                    raw = self._read(self.items[row])
+                    values[row - start] = preprocessing.fit_sample(raw)
+                    if not (raw.is_picture_file and preprocessing.depth != raw.header.depth):
+                        self.seen.add(raw.values)
                 except UnreadableError as error:
-                    self.unreadable[row] = str(error)
+                    guessed = len({len(layout.arranged_shape) for layout in self.layouts}) > 1
+                    self.unreadable[row] = str(error) + " (if its axes were misread, pass --layout)" * guessed
             yield values
 
     def _read(self, item: Any) -> Raw:
@@ -215,9 +218,6 @@ class _SingleWalk(_Walk):
             raw = Raw(self.layout_of(raw[None], stated).arrange(raw[None])[0])
         if not _is_finite(raw.values[None])[0]:
             raise UnreadableError(_NOT_FINITE)
-        model = self.request.model
-        if model and not (raw.is_picture_file and model.depth != raw.header.depth):
-            self.seen.add(raw.values)
         return raw
 
     def _report(self, label: str, done: int) -> None:

@@ -13,6 +13,7 @@ from capsnet.errors import format_shape
 
 _TINY_CLASS = 5
 _IMBALANCE = 10
+_OUTLYING = 30  # times the range of most samples
 
 
 def describe(data: Prepared) -> list[str]:
@@ -40,7 +41,7 @@ def find_warnings(data: Prepared) -> list[str]:
     warnings = data.source.warnings + unreadable_warnings(data.source, data.decoded)
     if len({header.depth for header in data.decoded.headers if header.is_picture_file}) > 1:
         warnings.append("The pictures have different bit depths, so each was scaled to 8 bits by its own.")
-    return warnings + _duplicates(data) + _leaks(data) + _class_sizes(data)
+    return warnings + _duplicates(data) + _leaks(data) + _class_sizes(data) + _narrow_splits(data) + _outliers(data)
 
 
 def _duplicates(data: Prepared) -> list[str]:
@@ -83,6 +84,28 @@ def _leaks(data: Prepared) -> list[str]:
     return warnings
 
 
+def _narrow_splits(data: Prepared) -> list[str]:
+    return [
+        f"The {name} split has only one class, so its score says little. Add samples or groups, or use --folds."
+        for name, rows in data.splits.items()
+        if data.labels.task == "single-label" and np.count_nonzero(data.labels.counts(rows)) == 1
+    ]
+
+
+def _outliers(data: Prepared) -> list[str]:
+    made, rows = data.decoded.preprocessing, data.splits["train"]
+    lows, highs = data.decoded.extremes[rows].astype(np.float64).T
+    low, high = np.quantile(lows, 0.1), np.quantile(highs, 0.9)
+    if made.clip or not made.high - made.low > _OUTLYING * (high - low) > 0 or (made.low, made.high) == (0, 255):
+        return []
+    names = (data.source.names[row] for row in rows[np.argsort(lows - highs)[:2]])
+    return [
+        f"Most samples lie between {low:.4g} and {high:.4g}, but a few ({some(names)}) stretch the range to "
+        f"{made.low:.4g} to {made.high:.4g}, which flattens the rest. "
+        f"Mend them, or pass --intensity-range={low:.4g},{high:.4g}."
+    ]
+
+
 def _class_sizes(data: Prepared) -> list[str]:
     classes, counts, warnings = data.labels.classes, data.labels.counts(data.splits["train"]), []
     if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:
@@ -94,6 +117,10 @@ def _class_sizes(data: Prepared) -> list[str]:
         warnings.append(
             f"The classes are imbalanced: {classes[largest]} has {counts[largest]:,} training samples "
             f"and {classes[smallest]} has {counts[smallest]:,}."
+        )
+    if missing := [name for name in classes if name in ("NA", "?", "-")]:
+        warnings.append(
+            f"{some(missing)} is taken for a class. If it means that the label is missing, remove those rows."
         )
     spellings: dict[str, list[str]] = {}
     for name in map(str, classes):

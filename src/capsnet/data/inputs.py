@@ -106,7 +106,9 @@ def _merged(sources: Iterable[tuple[Source, str]]) -> Iterator[tuple[Source, str
             yield from pairs
         else:
             items = [item for source, _ in pairs if not isinstance(source.items, Arrays) for item in source.items]
-            yield Source("Files", items, [name for source, _ in pairs for name in source.names]), "the inputs"
+            names = [name for source, _ in pairs for name in source.names]
+            warnings = [warning for source, _ in pairs for warning in source.warnings]
+            yield Source("Files", items, names, warnings=warnings), "the inputs"
 
 
 def _joined(parts: list[tuple[Source, Decoded]], options: DataOptions) -> Samples:
@@ -121,6 +123,8 @@ def _joined(parts: list[tuple[Source, Decoded]], options: DataOptions) -> Sample
         store,
         np.concatenate([decoded.fingerprints for _, decoded in parts]),
         [name for source, _ in parts for name in source.names],
-        warnings=[warning for source, decoded in parts for warning in unreadable_warnings(source, decoded)],
+        warnings=[
+            warning for source, decoded in parts for warning in source.warnings + unreadable_warnings(source, decoded)
+        ],
     )
     return Samples(pool, np.concatenate([start + d.rows for start, (_, d) in zip(starts, parts, strict=False)]))

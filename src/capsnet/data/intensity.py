@@ -43,6 +43,10 @@ class Seen:
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
             self.only_bytes &= values.dtype == np.uint8
 
+    @property
+    def range(self) -> tuple[float, float] | None:
+        return (self.low, self.high) if self.low <= self.high else None
+
     def check(self, model: Preprocessing, origin: object) -> None:
         """Refuse values that are plainly on another scale than the training data's."""
         if self.low > self.high or (self.only_bytes and (model.low, model.high) == (0, 255)):
@@ -50,7 +54,9 @@ class Seen:
         span = model.high - model.low
         # A signal may well leave its training range, and a window is meant to cut values off.
         margin = span * (20 if model.kind == "signal" else 1 if (model.low, model.high) == (0, 255) else 4)
-        too_large = not model.clip and (self.low < model.low - margin or self.high > model.high + margin)
+        known = (model.low, model.high, *(model.raw_range or ()))
+        leeway = margin * (max(known) - min(known)) / span
+        too_large = not model.clip and (self.low < min(known) - leeway or self.high > max(known) + leeway)
         # Values scaled to 0..1 or standardised, given to a model that learnt from much larger ones.
         largest = 6 if self.low < 0 and model.low >= 0 else 1.001
         factor = 200 if model.kind == "signal" else 15  # one spike can widen a signal's range many times over

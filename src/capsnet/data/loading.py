@@ -1,6 +1,7 @@
 """Load a data set for training, or for scoring a trained model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from capsnet.data.decoding import decode
@@ -34,6 +35,8 @@ def load_for_evaluation(
     progress: Progress | None = None,
 ) -> dict[str, Samples]:
     """A source's own splits, or "all", preprocessed as a model's training data was, with classes matched by name."""
+    if task == "multi-label":  # so that a sample with no label is read as it was in training
+        options = replace(options, task=task)
     with open_source(source, Request(options, progress, model=preprocessing)) as (found, request, origin):
         labels = labels_of(found, origin).as_task(task, origin).matched_to(classes, origin)
         decoded = decode(found, request, origin)

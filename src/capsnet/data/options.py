@@ -19,21 +19,9 @@ CT_WINDOWS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """How to read a data set. A field left at None is chosen from the data."""
+class ReadingOptions:
+    """How to read files. A trained model settles the rest, so these are all that `evaluate` and `predict` take."""
 
-    size: str | int | None = None
-    """Size of the model's input: N, HxW or ZxHxW."""
-    channels: int | None = None
-    """1 for grey or 3 for colour."""
-    intensity_range: str | None = None
-    """LOW,HIGH: the raw values that become 0 and 1; values outside are clipped."""
-    window: str | None = None
-    """CT window in Hounsfield units: LEVEL,WIDTH, or brain, soft-tissue, liver, lung or bone."""
-    spacing: str | float | None = None
-    """Millimetres between voxels after resampling: S or ZxHxW."""
-    task: str | None = None
-    """single-label or multi-label."""
     layout: str | None = None
     """The axes of one sample in an array: L, CL, LC, HW, CHW, HWC, ZHW, CZHW or ZHWC."""
     row_shape: str | None = None
@@ -52,10 +40,6 @@ class DataOptions:
     """The decimal mark in a table: point or comma."""
     encoding: str | None = None
     """The text encoding of a table that is not Unicode, such as cp1251."""
-    val_fraction: float | None = None
-    """Share held out for validation when the data has no such split (0.1, at most 5,000 samples)."""
-    test_fraction: float | None = None
-    """Share held out for testing when the data has no such split (0.15, at most 10,000 samples); 0 for none."""
     copies: int | None = None
     """Training samples that multi: (2) and affine: (1) generate from each picture."""
     skip_unreadable: bool = False
@@ -64,6 +48,28 @@ class DataOptions:
     """Gigabytes of samples to hold in memory; a larger set streams from disk (2; less on a small machine)."""
     unpack_limit: float = 20.0
     """Gigabytes that an archive or a compressed file may unpack to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadingOptions):
+    """How to read, prepare and split a data set. A field left at None is chosen from the data."""
+
+    size: str | int | None = None
+    """Size of the model's input: N, HxW or ZxHxW."""
+    channels: int | None = None
+    """1 for grey or 3 for colour."""
+    intensity_range: str | None = None
+    """LOW,HIGH: the raw values that become 0 and 1; values outside are clipped."""
+    window: str | None = None
+    """CT window in Hounsfield units: LEVEL,WIDTH, or brain, soft-tissue, liver, lung or bone."""
+    spacing: str | float | None = None
+    """Millimetres between voxels after resampling: S or ZxHxW."""
+    task: str | None = None
+    """single-label or multi-label."""
+    val_fraction: float | None = None
+    """Share held out for validation when the data has no such split (0.1, at most 5,000 samples)."""
+    test_fraction: float | None = None
+    """Share held out for testing when the data has no such split (0.15, at most 10,000 samples); 0 for none."""
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -137,7 +143,7 @@ class DataOptions:
 
     def _check_types(self) -> None:
         words = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-        for field in fields(self):
+        for field in fields(DataOptions):
             allowed, found = get_args(field.type) or (field.type,), type(getattr(self, field.name))
             found = float if issubclass(found, float) else found
             fits = found in allowed or (found is int and float in allowed)

@@ -9,6 +9,7 @@ import numpy as np
 from capsnet.data.decoding import Decoded, decode, unreadable_warnings
 from capsnet.data.intensity import with_range
 from capsnet.data.labels import Labels
+from capsnet.data.options import DataOptions
 from capsnet.data.preprocessing import Preprocessing
 from capsnet.data.source import Overlaps, Request, Source
 from capsnet.data.splits import Splitter
@@ -58,6 +59,7 @@ class Prepared:
 
 def prepare(source: Source, request: Request, origin: str, *, must_split: bool = True) -> Prepared:
     """Decode, split, and scale by the train split. Without `must_split`, a set too small to split gets a warning."""
+    _check_columns_were_used(source, request.options, origin)
     listed = labels_of(source, origin).as_task(request.options.task, origin)
     check_classes(listed, slice(None), origin)  # before the slow part
     decoded = decode(source, request, origin)
@@ -83,6 +85,15 @@ def prepare(source: Source, request: Request, origin: str, *, must_split: bool =
         splits, warnings = given, [*warnings, str(error)]
     decoded.rescale(with_range(decoded.preprocessing, decoded.extremes[splits["train"]], request.options, origin))
     return Prepared(origin, replace(source, warnings=warnings), decoded, labels, splitter, splits, tuple(given))
+
+
+def _check_columns_were_used(source: Source, options: DataOptions, origin: str) -> None:
+    unused = {"group": None if source.groups else options.group_column}
+    if not source.format.startswith("Table"):
+        unused |= {"label": options.label_column, "file": options.file_column, "split": options.split_column}
+    for role, column in unused.items():
+        if column not in (None, "none"):
+            raise CapsnetError(f"{origin} ({source.format}) has no column {column!r}. Leave --{role}-column out.")
 
 
 def labels_of(source: Source, origin: str) -> Labels:

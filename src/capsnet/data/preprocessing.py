@@ -1,7 +1,7 @@
 """The recipe that turns a raw sample into a model's input. It travels in the model file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
@@ -37,6 +37,10 @@ class Preprocessing:
     """The shape of every training sample before resampling, channels first; None if they differed."""
     channels_last: bool = False
     """Whether training arrays had their channels last. It settles how to read an array that fits both ways."""
+    raw_range: tuple[float, ...] | None = None
+    """The data's lowest and highest value before resampling, which averages fine detail away."""
+    columns: tuple[str, ...] | None = None
+    """The names of a table's value columns. Another table's are matched to them by name."""
 
     def __post_init__(self) -> None:
         shape, source, spacing = self.shape, self.source_shape, self.spacing
@@ -49,6 +53,8 @@ class Preprocessing:
             "spacing": spacing is None or (_is_shape(shape) and len(shape) == 4 and _is_spacing(spacing)),
             "source_shape": source is None or (_is_shape(source) and _is_shape(shape) and len(source) == len(shape)),
             "channels_last": isinstance(self.channels_last, bool),
+            "raw_range": self.raw_range is None or (_all(self.raw_range, _is_number) and len(self.raw_range) == 2),
+            "columns": self.columns is None or _all(self.columns, lambda name: isinstance(name, str)),
         }
         for name, valid in checks.items():
             if not valid:
@@ -128,6 +134,10 @@ class Preprocessing:
         if self.depth == "uint8":
             return np.rint(np.clip(values, 0, 1) * 255).astype(np.uint8)
         return (np.clip(values, 0, 1) if self.clip else values).astype(np.float32)
+
+
+def _all(values: object, holds: Callable[[object], bool]) -> bool:
+    return isinstance(values, tuple) and all(map(holds, values))
 
 
 def _is_shape(value: object) -> bool:

@@ -75,7 +75,7 @@ class Samples:
 
     @property
     def fingerprints(self) -> Array:
-        """A uint64 hash of each preprocessed sample, the same on every machine."""
+        """A uint64 hash of each resampled sample, before its intensities are scaled. It is the same everywhere."""
         return self._pool.fingerprints[self._rows]
 
     @property

@@ -57,6 +57,7 @@ class Source:
     mirror: bool = False
     size: tuple[int, ...] | None = None  # the size that the set is customarily used at
     overlaps: Overlaps | None = None
+    columns: tuple[str, ...] | None = None  # the names of a table's value columns
 
 
 def from_arrays(

@@ -11,6 +11,7 @@ from capsnet.errors import CapsnetError
 
 _DEFAULTS = {"val": (0.1, 5_000), "test": (0.15, 10_000)}  # share, and the most samples
 _ENOUGH_TO_SHARE = 5  # a class with this many units appears in every split
+_ENOUGH_IF_NEEDED = 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Splitter:
             taken = members[: min(wanted, len(members) - 1)]
             held[taken] = True
             owed = max(owed - sizes[taken].sum(), -0.5)
+        if sum(held[members].any() for members in strata) < 2:  # one class alone can score nothing
+            for members in (members for members in strata if len(members) >= _ENOUGH_IF_NEEDED):
+                held[members[sizes[members].argmin()]] |= not held[members].any()
         largest = max(strata, key=len)
         if not held.any() and len(largest) > 1:
             held[largest[sizes[largest].argmin()]] = True

@@ -11,7 +11,7 @@ from capsnet.data import files
 from capsnet.data.labels import Labels
 from capsnet.data.listing import contents
 from capsnet.data.source import Request, Source
-from capsnet.data.words import SPLITS, counted, printable, some, split_named
+from capsnet.data.words import SPLITS, counted, printable, some, split_mentioned, split_named, words_of
 from capsnet.errors import CapsnetError
 
 _CONTAINER = re.compile(
@@ -39,8 +39,9 @@ def read(path: Path, request: Request) -> Source:
     roots = {split: _unwrapped(folder) for split, folder in splits.items()} or {"all": path}
     classes = {split: [f for f in _filled(root) if not _is_flat_split(f, root)] for split, root in roots.items()}
     if not (request.needs_labels and any(classes.values())):
-        samples, _ = files.gather(path, request.options)
-        return Source("Folder", [item for _, item in samples], [_name(name, path) for name, _ in samples])
+        samples, rest = files.gather(path, request.options)
+        found = [item for _, item in samples]
+        return Source("Folder", found, [_name(name, path) for name, _ in samples], warnings=_other_kinds(rest))
     rows: list[tuple[str, Any, str, str]] = []
     ignored = [f for f in _filled(path) if f not in splits.values()] if splits else []
     notes, others = [], []
@@ -62,22 +63,28 @@ def read(path: Path, request: Request) -> Source:
         Labels.from_names(labels),
         np.array(row_splits) if splits else None,
         notes=notes,
-        warnings=_warnings(path, ignored, others),
+        warnings=_warnings(path, ignored, others, next(found for found in classes.values() if found)),
     )
 
 
-def _warnings(root: Path, ignored: list[Path], others: list[Path]) -> list[str]:
+def _warnings(root: Path, ignored: list[Path], others: list[Path], classes: list[Path]) -> list[str]:
     warnings = []
     if ignored:
         warnings.append(f"Left out, being in no class or holding no samples: {some(_name(p, root) for p in ignored)}.")
-    if others:
-        endings = Counter(path.suffix.lower() or "no ending" for path in others)
+    warnings += _other_kinds(others, " in the class folders")
+    if inner := _hold_the_same(classes):
         warnings.append(
-            f"Left out {counted(len(others), 'file')} of other kinds in the class folders: {some(endings)}."
+            f"Every class folder holds the same subfolders, {some(sorted(inner))}. If those are the classes, "
+            "name the outer folders train, val and test, or merge them."
         )
     if tables := [file.name for file in contents(root)[0] if file.suffix.lower() in (".csv", ".tsv")]:
         warnings.append(f"The labels come from the folders' names. To take them from {some(tables)}, give its path.")
     return warnings
+
+
+def _other_kinds(others: list[Path], where: str = "") -> list[str]:
+    endings = Counter(path.suffix.lower() or "no ending" for path in others)
+    return [f"Left out {counted(len(others), 'file')} of other kinds{where}: {some(endings)}."] if others else []
 
 
 def _name(path: Path, root: Path) -> str:
@@ -109,15 +116,36 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
+def _split_names(folders: list[Path]) -> dict[Path, str | None]:
+    """Folders that hold the same classes are splits under looser names too, such as pets_train or eval."""
+    plain = {folder: split_named(folder.name) for folder in folders}
+    loose = {folder: plain[folder] or split_mentioned(folder.name) for folder in folders}
+    for folder in folders:
+        if not loose[folder] and {"eval", "evaluation"} & set(words_of(folder.name)):
+            loose[folder] = "val" if "test" in loose.values() else "test"
+    named = [folder for folder in folders if loose[folder]]
+    distinct = len({loose[folder] for folder in named}) == len(named)
+    return loose if loose != plain and distinct and _hold_the_same(named) else plain
+
+
+def _hold_the_same(folders: list[Path]) -> set[str]:
+    """The names of the subfolders that they all have, if there are several of both."""
+    shared = {child.name for child in _filled(folders[0])} if len(folders) > 1 else set()
+    for folder in folders[1:]:
+        shared = shared and shared & {child.name for child in _filled(folder)}
+    return shared if len(shared) > 1 else set()
+
+
 def _split_folders(folder: Path) -> dict[str, Path]:
     filled = _filled(folder)
-    named = [child for child in filled if split_named(child.name)]
+    split_of = _split_names(filled)
+    named = [child for child in filled if split_of[child]]
     if len(named) == 1 and len(filled) > 1:
         # One folder called train among others may be a class of vehicles.
         others_are_flat = not any(_filled(child) for child in filled if child not in named)
         if not (others_are_flat and len(_filled(named[0])) > 1):
             return {}
-    splits = {split_named(child.name): child for child in named}
+    splits = {split_of[child]: child for child in named}
     if len(splits) < len(named):
         raise CapsnetError(f"{folder} has two folders for one split: {some(f.name for f in named)}. Merge or move one.")
     return {split: splits[split] for split in SPLITS if split in splits}

@@ -12,6 +12,7 @@ from capsnet.data.listing import contents, files_at
 from capsnet.data.options import DataOptions
 from capsnet.data.source import Request, Source, from_arrays
 from capsnet.data.store import Array
+from capsnet.data.tables.table import role_of
 from capsnet.data.words import some, split_mentioned, words_of
 from capsnet.errors import CapsnetError
 
@@ -40,15 +41,17 @@ def read(path: Path, request: Request) -> Source:
         loaders = {"x": partial(read_npy, path)}
         if request.needs_labels and (partner := _labels_beside(path)):
             loaders["y"] = partial(read_npy, partner)
-    keys = _pair_keys([key for key in loaders if key not in (*_CLASS_NAMES, "groups")], path)
+    grouping = [key for key in loaders if key == options.group_column or role_of(key) == "group"]
+    keys = _pair_keys([key for key in loaders if key not in (*_CLASS_NAMES, *grouping)], path)
     names = next(([str(name) for name in loaders[key]().ravel()] for key in _CLASS_NAMES if key in loaders), None)
     parts = {
         split: (loaders[x](), loaders[y]() if y and request.needs_labels else None) for split, (x, y) in keys.items()
     }
     source = from_arrays("NumPy arrays", parts, path, class_names=names)
-    if "groups" not in loaders or not request.needs_labels or options.group_column == "none":
+    chosen = [key for key in grouping if options.group_column in (None, key)]
+    if not (chosen and request.needs_labels):
         return source
-    groups = loaders["groups"]().ravel().astype(str).tolist()
+    groups = loaders[chosen[0]]().ravel().astype(str).tolist()
     if len(groups) != len(source.names):
         raise CapsnetError(
             f"{path} has {len(source.names):,} samples and {len(groups):,} groups. Each sample needs one."

@@ -92,6 +92,9 @@ def _combine(parts: list[Part], request: Request, origin: Path) -> Source:
     source = Source(
         "Table of numbers" if isinstance(items, Arrays) else "Table of files", items, names, None, splits, groups, notes
     )
+    titles = parts[0].value_titles
+    if titles and len(set(map(key, titles))) == len(titles):
+        source = replace(source, columns=tuple(titles))
     if not labelled:
         return source
     cells = _label_cells(parts, origin)

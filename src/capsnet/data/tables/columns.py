@@ -104,7 +104,9 @@ def read_labels(cells: Cells, options: DataOptions, notes: list[str]) -> Labels:
         raise CapsnetError(
             f"{cells.places[broken - 1]} has the label {values[broken - 1]!r}. Mend the formula behind it."
         )
-    tidy = {value: whole(value) for value in distinct}
+    # Among other text, 1,0 is a list and 1E2 is a name.
+    numeric = all(_WHOLE.fullmatch(value) or _FRACTION.fullmatch(value) for value in distinct)
+    tidy = {v: whole(v) if numeric and options.label_separator != "," else " ".join(v.split()) for v in distinct}
     fractions = [value for value in tidy.values() if _FRACTION.fullmatch(value)]
     if len(fractions) > _MOST_GRADES and not options.label_separator:
         raise CapsnetError(

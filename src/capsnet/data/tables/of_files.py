@@ -9,7 +9,7 @@ from capsnet.data.source import Request
 from capsnet.data.tables import columns
 from capsnet.data.tables.locating import Locator
 from capsnet.data.tables.part import Part
-from capsnet.data.tables.table import Table, role_of
+from capsnet.data.tables.table import Table, key, role_of
 from capsnet.data.tables.text import Row
 from capsnet.data.words import some
 from capsnet.errors import CapsnetError
@@ -86,10 +86,14 @@ def _label_columns(
     if table.header:  # a column with no name is a row number or a remark
         free = [column for column in free if table.header[column]] or free
     named = columns.named_label(table, free)
-    if named and not (
-        set(free) <= set(ticked) and len(free) > 2
-    ):  # among many 0/1 columns, "target" is just another class
+    if named and not (set(free) <= set(ticked) and len(free) > 2):
         return named
+    # Among many 0/1 columns, "target" may be just another class. "label" is hardly one.
+    if named and key(table.title(named[0])).startswith(("label", "class")):
+        raise CapsnetError(
+            f"{table.path} has a column called {table.title(named[0])!r} among other 0/1 columns. "
+            "Pass --label-column with its name, or with the names of all the label columns separated by commas."
+        )
     # A few odd cells in columns that are otherwise 0/1 are mistakes, which reading them will point at.
     nearly = [c for c in free if sum(columns.is_tick(row.cells[c]) for row in rows) > 0.7 * len(rows)]
     if len(free) <= 1 or nearly == free:

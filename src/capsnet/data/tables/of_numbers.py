@@ -12,7 +12,7 @@ from capsnet.data.store import Array, new_store
 from capsnet.data.tables import columns
 from capsnet.data.tables.numbers import MISSING, DecimalMark, is_number, parse_row
 from capsnet.data.tables.part import Part
-from capsnet.data.tables.table import Table
+from capsnet.data.tables.table import Table, key
 from capsnet.data.tables.text import Row
 from capsnet.data.words import some
 from capsnet.errors import CapsnetError
@@ -49,7 +49,7 @@ def read_numbers(table: Table, request: Request, label_place: int | None = None)
     if not (labels or options.label_column):
         labels = [label_place] if label_place in kept else _unnamed_label(table, values, kept, request)
         values = [column for column in values if column not in labels]
-    values = _in_order(table, values)
+    values = _as_in_training(table, values, request) or _in_order(table, values)
     pixels = all(_PIXEL.fullmatch(table.title(column)) for column in values) and math.isqrt(len(values)) ** 2 == len(
         values
     )
@@ -80,6 +80,22 @@ def _other_columns(table: Table) -> list[int]:
     margin = min(next(column for column, cell in enumerate(row.cells) if cell) for row in table.head)
     unnamed = [0] if table.header and not table.header[0] else []
     return [*unnamed, *range(margin if not table.header else 0), *(c for r in _OTHER_ROLES for c in table.with_role(r))]
+
+
+def _as_in_training(table: Table, values: list[int], request: Request) -> list[int] | None:
+    """The columns that a model was trained on, in its order. None if they share no name, and so go by position."""
+    wanted = request.model.columns if request.model and table.header else None
+    places = {key(table.title(column)): column for column in values}
+    missing = [name for name in wanted or () if key(name) not in places]
+    if not wanted or len(missing) == len(wanted):
+        return None
+    if missing or len(places) != len(wanted) or len(places) != len(values):
+        others = [table.title(column) for name, column in places.items() if name not in set(map(key, wanted))]
+        raise CapsnetError(
+            f"{table.path} has other columns than the model was trained on. Missing: {some(missing) or 'none'}. "
+            f"Unknown: {some(others) or 'none'}. Give it each of them once, or remove its header."
+        )
+    return [places[key(name)] for name in wanted]
 
 
 def _in_order(table: Table, values: list[int]) -> list[int]:
