@@ -9,6 +9,18 @@ from capsnet.errors import CapsnetError
 PARTIAL_SUFFIX = ".partial"
 
 
+def user_path(given: object, what: str) -> Path:
+    """A path that the system can look up, with ~ expanded."""
+    if not isinstance(given, str | os.PathLike):
+        raise CapsnetError(f"{what} must be a path, and is of type {type(given).__name__}.")
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    try:
+        path.exists()
+    except OSError as error:
+        raise CapsnetError(f"Cannot use {path!s:.200}: {error.strerror}. Check the path.") from None
+    return path
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
@@ -39,7 +51,7 @@ def cannot_write(path: Path, error: OSError) -> CapsnetError:
 
 def check_output(path: Path, overwrite: bool) -> None:
     """Refuse, before the work is done, a file that could not be written or that would replace another."""
-    if path.is_dir():
+    if user_path(path, "--out").is_dir():
         raise CapsnetError(f"{path} is a folder. Give --out the name of a file.")
     if path.exists() and not overwrite:
         raise CapsnetError(f"{path} already exists. Replace it with --overwrite, or choose another --out.")

@@ -70,6 +70,7 @@ def test_a_perfect_score_on_few_samples_keeps_its_doubt():
     y = np.arange(20) % 2
     wilson = binomtest(20, 20).proportion_ci(method="wilson")
     assert score(np.eye(2)[y], y, [0, 1])["intervals"]["accuracy"] == pytest.approx(list(wilson))
+    assert score(np.eye(2)[y], y, [0, 1])["intervals"]["auc"] is None
 
 
 def test_groups_widen_the_interval_and_get_their_own_scores():

@@ -114,7 +114,7 @@ def test_a_folder_has_one_writer(tmp_path):
 
 @pytest.mark.parametrize(("sound_steps", "kept"), [(3, "last model with a finite loss"), (7, "model of epoch 1")])
 def test_a_loss_that_stops_being_finite_keeps_the_last_good_model(tmp_path, sound_steps, kept):
-    factors = iter([1.0] * sound_steps + [torch.nan])
+    factors = iter([1.0] * (1 + sound_steps) + [torch.nan])  # the first call checks the loss
 
     def loss(output, x, target):
         return nn.margin_loss(output.lengths, target) * next(factors)

@@ -84,7 +84,7 @@ def test_the_best_epoch_is_kept_and_not_the_last(tmp_path):
 
 @pytest.mark.parametrize(("latest", "kept"), [(0.95, True), (0.88, True), (0.87, False)])
 def test_a_lead_of_two_samples_is_a_tie(latest, kept):
-    validation = Validation(torch.zeros(100, 2), torch.zeros(100))
+    validation = Validation(torch.zeros(100, 2), torch.arange(100) % 2)
     earlier = [{"val_balanced_accuracy": 0.9}, {"val_balanced_accuracy": 0.5}]
     assert is_best({"val_balanced_accuracy": latest}, earlier, validation) == kept
 
@@ -169,6 +169,8 @@ def test_a_run_that_learns_gives_no_warning(finished_run):
         ({"steps": 5}, "Pass one of them"),
         ({"optimizer": "sgd"}, "Choose from: adam, muon"),
         ({"learning_rate": float("nan")}, "learning_rate cannot be"),
+        ({"callbacks": capsnet.Callback()}, "a list of"),
+        ({"model_options": {"class_dim": 2 * 10**9, "primary_types": 2 * 10**9}}, "too large"),
         ({"device": "cuda:99"}, "cannot be used"),
         ({"accumulate": 17}, "cannot be cut into 17"),
         ({"model": torch.nn.Conv2d(1, 1, 1), "model_options": None}, "one capsule for each class"),

@@ -28,7 +28,7 @@ class WithUnusedLayer(torch.nn.Module):
 
 
 class DieOnce(torch.nn.Module):
-    """A loss that kills the second process, the first time that it reaches its 13th step."""
+    """A loss that kills the second process, the first time that it reaches its 13th call."""
 
     def __init__(self, mark):
         super().__init__()

@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
         remark(f"Error: {error} See --help.")
         return 2
     except CapsnetError as error:
-        remark(f"Error: {error}")
+        remark(f"Error{_which_process()}: {error}")
         return 2
     except KeyboardInterrupt:
         remark("Stopped.")
@@ -51,6 +51,10 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return status or 0
+
+
+def _which_process() -> str:
+    return f" in process {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
 
 
 def main() -> NoReturn:

@@ -1,23 +1,25 @@
 """Arguments that several commands share."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from capsnet.data.options import DataOptions
+from capsnet.data.options import DataOptions, ReadingOptions
+from capsnet.files import user_path
 
 if TYPE_CHECKING:
     from capsnet.inference.predictor import Ensemble, Predictor
 
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
-Device = Annotated[str, Parameter(help="cpu, cuda, cuda:1, mps and so on. Default: the GPU if there is one.")]
-Reading = Annotated[DataOptions | None, Parameter(name="*", group="Reading the data")]
+Device = Annotated[str, Parameter(help="cpu, cuda, cuda:1, mps and so on. Default: a CUDA GPU if there is one.")]
+_DATA_FLAGS = Parameter(name="*", group="The data")
+Preparing = Annotated[DataOptions | None, _DATA_FLAGS]
+Reading = Annotated[ReadingOptions | None, _DATA_FLAGS]
 
 
 def is_run(argument: str) -> bool:
-    path = Path(argument).expanduser()
+    path = user_path(argument, "An input")
     return path.suffix == ".safetensors" or (path / "model.safetensors").is_file()
 
 

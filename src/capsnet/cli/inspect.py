@@ -1,11 +1,11 @@
 """`capsnet inspect`."""
 
-from capsnet.cli.arguments import Json, Reading
+from capsnet.cli.arguments import Json, Preparing
 from capsnet.cli.output import show, show_json
 from capsnet.data.options import DataOptions
 
 
-def inspect(data: str, /, *, seed: int = 0, as_json: Json = False, reading: Reading = None) -> None:
+def inspect(data: str, /, *, seed: int = 0, as_json: Json = False, reading: Preparing = None) -> None:
     """Show what the data is taken for, and warn of duplicates, leaks, tiny classes and unreadable files.
 
     Args:

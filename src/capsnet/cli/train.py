@@ -9,13 +9,16 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from capsnet.cli.arguments import Json, Reading
+from capsnet.cli.arguments import Json, Preparing
 from capsnet.cli.launch import launch
 from capsnet.cli.output import remark, show, show_json, show_scores, show_table
 from capsnet.text import duration, score_name, score_value
-from capsnet.training.config import given
+from capsnet.training.config import given, read_config
 from capsnet.training.options import AugmentationOptions, LearningOptions, MachineOptions
 from capsnet.training.stopping import Stopped
+
+# The model file remembers the columns. These depend on the files, so the next command needs them again.
+_READ_AGAIN = ("layout", "row_shape", "file_column", "decimal", "encoding", "skip_unreadable", "unpack_limit")
 
 
 def _flags(group: str, place: int) -> Parameter:
@@ -35,7 +38,7 @@ def train(
     learning: Annotated[LearningOptions | None, _flags("Learning", 1)] = None,
     augmentation: Annotated[AugmentationOptions | None, _flags("Augmentation", 2)] = None,
     machine: Annotated[MachineOptions | None, _flags("Machine", 3)] = None,
-    reading: Reading = None,
+    reading: Preparing = None,
 ) -> int:
     """Train a model, keep the best by the validation split, and score it on the test split.
 
@@ -57,7 +60,7 @@ def train(
         for name, value in given(part).items()
     }
     if devices != 1 and "RANK" not in os.environ:
-        return launch(devices, options.get("device"), sys.argv[1:])
+        return launch(devices, ((read_config(config) if config else {}) | options).get("device"), sys.argv[1:])
     return train_and_tell(data, out, as_json, config=config, resume=resume, overwrite=overwrite, **options)
 
 
@@ -75,15 +78,11 @@ def train_and_tell(data: str, out: Path, as_json: bool, **options: Any) -> int:
             )
             remark(f"{str(stop) or 'Stopped.'} To go on:\n  {_again(resume=saved, out=out, data=data)}")
         return 1
-    except capsnet.CapsnetError:
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each machine
-            raise
-        return 2
     if leads and results is not None:
         if as_json:
             show_json({"run": str(out)} | results)
         else:
-            _tell(results, out, data)
+            _tell(results, out, data, options)
     return 0
 
 
@@ -95,7 +94,7 @@ def _again(resume: bool, out: Path, data: str) -> str:
     return shlex.join(["capsnet", *typed])
 
 
-def _tell(results: dict[str, Any], out: Path, data: str) -> None:
+def _tell(results: dict[str, Any], out: Path, data: str, options: dict[str, Any]) -> None:
     show(
         f"Kept the model of epoch {results['best_epoch']} of {results['epochs']}, after {duration(results['seconds'])}."
     )
@@ -112,9 +111,11 @@ def _tell(results: dict[str, Any], out: Path, data: str) -> None:
     else:
         show_scores("Validation, which also chose the model", results["val"])
     run = shlex.quote(str(out))
+    flags = [f"--{name.replace('_', '-')}={options[name]}" for name in _READ_AGAIN if name in options]
+    again = shlex.join([data, *(flag.removesuffix("=True") for flag in flags)])
     show(
         f"Report: {out / 'report.html'}",
         "Next:",
-        f"  capsnet evaluate {run} {shlex.quote(data)}",
+        f"  capsnet evaluate {run} {again}",
         f"  capsnet predict {run} YOUR-FILES",
     )

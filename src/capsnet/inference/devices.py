@@ -8,9 +8,9 @@ from capsnet.errors import CapsnetError
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The named device, checked. "auto" is this process's GPU if there is one, else the CPU."""
+    """The named device, checked. "auto" is this process's CUDA GPU if there is one, else the CPU."""
     if name in (None, "auto"):
-        name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None:

@@ -6,15 +6,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.files import write_atomically
-from capsnet.inference.predictor import PathLike, Predictor
+from capsnet.files import user_path, write_atomically
+from capsnet.inference.predictor import PathLike, Predictor, load
 
 _TOLERANCE = 1e-4
 _CHECKED_BATCHES = (1, 5)
@@ -44,13 +43,14 @@ class Deployed(torch.nn.Module):
         return self.low + self.span * torch.nn.functional.interpolate(coarse, size).square()
 
 
-def export_onnx(predictor: Predictor, path: PathLike) -> float:
+def export_onnx(run: Predictor | PathLike, path: PathLike) -> float:
     """Write ONNX with a free batch size, once onnxruntime agrees with PyTorch. Return their largest difference."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise CapsnetError(f"Export needs {error.name}. Run: pip install onnx onnxscript onnxruntime") from None
+    predictor = run if isinstance(run, Predictor) else load(run)
     deployed = Deployed(predictor)
     with _quiet_exporter():
         program: Any = torch.onnx.export(
@@ -76,12 +76,14 @@ def export_onnx(predictor: Predictor, path: PathLike) -> float:
     difference = _largest_difference(
         deployed, onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     )
-    if not difference <= _TOLERANCE:
+    with torch.no_grad():
+        longest = float(deployed(deployed.example(_CHECKED_BATCHES[-1]))[0].max())
+    if not difference <= _TOLERANCE * min(1, 10 * longest + 1e-3):  # short capsules must not make the check easy
         raise CapsnetError(
             f"In onnxruntime the model's outputs differ from PyTorch's by {difference:.1e}, so {path} was not written. "
             "Check any rule or module of your own for randomness, or for branches on a tensor's values."
         )
-    write_atomically(Path(path), content)
+    write_atomically(user_path(path, "The ONNX file"), content)
     return difference
 
 

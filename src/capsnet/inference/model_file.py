@@ -49,6 +49,7 @@ class _Header(msgspec.Struct):
     thresholds: tuple[Annotated[float, msgspec.Meta(ge=0)], ...] | None
     preprocessing: dict[str, Any]
     trained_on: str
+    columns: dict[str, str]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -63,6 +64,7 @@ class TrainedModel:
         None  # with several labels a sample: the length from which a class is present
     )
     trained_on: str = ""
+    columns: dict[str, str] = field(default_factory=dict)  # the options that named a table's labels, splits and groups
     seen: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # fingerprints of "train" and "val"
 
 
@@ -74,6 +76,7 @@ def write_model(path: Path, trained: TrainedModel) -> None:
         trained.thresholds,
         trained.preprocessing.to_dict(),
         trained.trained_on,
+        trained.columns,
     )
     seen = {split: torch.from_numpy(prints.view(np.int64).copy()) for split, prints in trained.seen.items()}
     tensors = container.under("model", trained.model.state_dict()) | container.under("seen", seen)
@@ -102,6 +105,7 @@ def read_model(path: Path, backbone: torch.nn.Module | None = None) -> TrainedMo
         preprocessing=preprocessing,
         thresholds=header.thresholds,
         trained_on=header.trained_on,
+        columns=header.columns,
         seen={split: prints.numpy().view(np.uint64) for split, prints in seen.items()},
     )
 

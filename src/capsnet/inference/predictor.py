@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from capsnet.data.inputs import read_inputs
-from capsnet.data.options import DataOptions
+from capsnet.data.options import DataOptions, ReadingOptions
 from capsnet.data.samples import Samples
 from capsnet.errors import CapsnetError
+from capsnet.files import user_path
 from capsnet.inference.devices import choose_device
 from capsnet.inference.model_file import MODEL_FILE, TrainedModel, read_model, write_model
 from capsnet.models import CapsuleModel
@@ -52,9 +53,9 @@ class Predictor(TrainedModel):
         """Classify paths (of files, folders, tables or arrays), PIL images, or a batch as an array.
 
         An array holds values in the range of the training data, with channels first, last or absent.
-        `reading` takes the fields of `capsnet.data.DataOptions`, such as `skip_unreadable`.
+        `reading` takes the flags of `capsnet predict`, such as `skip_unreadable`.
         """
-        options = parse_settings(DataOptions, reading, "option")
+        options = reading_options(reading)
         samples = read_inputs(inputs, self.preprocessing, options, progress=progress)
         poses = torch.cat([output.poses.float().cpu() for output in run_batches(self.model, samples, progress)])
         scores = torch.linalg.vector_norm(poses, dim=-1)
@@ -64,7 +65,7 @@ class Predictor(TrainedModel):
 
     def save(self, path: PathLike) -> None:
         """Write a self-contained model file."""
-        write_model(Path(path), self)
+        write_model(user_path(path, "The model file"), self)
 
 
 class Ensemble:
@@ -111,9 +112,9 @@ def load_ensemble(runs: Sequence[PathLike], *, device: str | torch.device = "cpu
 
 
 def find_model_file(run: PathLike) -> Path:
-    if not isinstance(run, str | os.PathLike):
-        raise CapsnetError(f"A run is named by one path, and this is {run!r}. For several, use load_ensemble.")
-    path = Path(run).expanduser()
+    if isinstance(run, list | tuple):
+        raise CapsnetError("A run is named by one path. For several, use load_ensemble.")
+    path = user_path(run, "A run")
     if not path.exists():
         raise CapsnetError(
             f"There is no run or model file at {path}. Give the folder that `capsnet train --out` wrote."
@@ -124,6 +125,10 @@ def find_model_file(run: PathLike) -> Path:
             "If that run stopped in its first epoch, finish it with --resume."
         )
     return path / MODEL_FILE if path.is_dir() else path
+
+
+def reading_options(values: Mapping[str, object]) -> DataOptions:
+    return DataOptions(**vars(parse_settings(ReadingOptions, values, "option")))
 
 
 def run_batches(

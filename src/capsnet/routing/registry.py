@@ -1,6 +1,7 @@
 """The routing rules by name."""
 
 from inspect import signature
+from typing import Any
 
 from capsnet.errors import CapsnetError
 from capsnet.registry import Registry
@@ -37,7 +38,7 @@ def register_routing(name: str, rule: type[Routing]) -> None:
     RULES.register(name, rule)
 
 
-def create_routing(name: str, options: dict[str, object]) -> Routing:
+def create_routing(name: str, options: dict[str, Any]) -> Routing:
     rule = RULES.get(name)
     accepted = [p.name for p in signature(rule).parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     for option in options:

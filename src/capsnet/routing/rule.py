@@ -60,7 +60,7 @@ class Routing(torch.nn.Module):
         return 0.5 * parents / children**0.5
 
     def route(self, votes: Votes) -> Routed:
-        """Route the votes. A rule that calls only `votes.weighted_sum` and `votes.agreement` never stores them."""
+        """Route the votes. With only `votes.weighted_sum` and `votes.agreement`, large votes are never stored."""
         raise NotImplementedError(f"{type(self).__name__} must define route(votes).")
 
     def forward(self, votes: Votes) -> Tensor:

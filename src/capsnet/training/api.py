@@ -4,7 +4,6 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from capsnet.data.labelled import LabelledData
 from capsnet.data.loading import load_data
 from capsnet.data.options import DataOptions
 from capsnet.errors import CapsnetError
+from capsnet.files import user_path
 from capsnet.inference.devices import choose_device
 from capsnet.inference.predictor import PathLike, Predictor, load
 from capsnet.models.registry import MODELS
@@ -21,8 +21,9 @@ from capsnet.routing.registry import RULES
 from capsnet.settings import parse_settings
 from capsnet.training.callbacks import Callback
 from capsnet.training.checkpoint import Checkpoint
-from capsnet.training.config import given, overlay, part, read_config
+from capsnet.training.config import as_flags, given, overlay, part, read_config
 from capsnet.training.display import Display
+from capsnet.training.networks import prepared_like
 from capsnet.training.options import Options
 from capsnet.training.resuming import resumed_options
 from capsnet.training.run import Context, Run
@@ -55,8 +56,14 @@ def train(
         overwrite: replace the run in the folder.
         loss: your own `loss(output, x, target)`, a mean over the batch.
         verbose: print what was chosen, and the progress, to standard error.
-        options: any flag of `capsnet train`, such as `epochs=3` or `size=48`.
+        options: the options of `capsnet train`, such as `epochs=3` or `size=48`.
     """
+    if hasattr(out, "__len__") and not isinstance(out, str):
+        raise CapsnetError(
+            "The second argument is the run's folder. Give samples and labels as one pair: train((X, y))."
+        )
+    if not (isinstance(callbacks, Sequence) and all(isinstance(callback, Callback) for callback in callbacks)):
+        raise CapsnetError(f"callbacks must be a list of capsnet.Callback objects, and is {callbacks!r}.")
     module = model if isinstance(model, torch.nn.Module) else None
     asked = _asked(options | {"model": model if module is None else None}, config)
     device = choose_device(asked.device)
@@ -65,12 +72,14 @@ def train(
         stack.enter_context(torch.enable_grad())
         world = stack.enter_context(join_world(device))
         display = stack.enter_context(Display(shown=verbose and world.leads))
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out).expanduser()
+        path = user_path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out, "out")
         folder = RunFolder(path)
         resumed = stack.enter_context(_claimed(folder, world, resume=resume, overwrite=overwrite))
         settled = asked if resumed is None else resumed_options(asked, resumed.header, path)
-        parent = load(settled.start_from) if settled.start_from else None
-        labelled = _load(data, settled, parent, display)
+        parent = load(settled.start_from) if settled.start_from and (resumed is None or settled.folds) else None
+        if parent is not None and not isinstance(data, LabelledData):
+            settled = prepared_like(parent, settled)
+        labelled = _load(data, settled, display)
         context = Context(world=world, display=display, module=module, parent=parent, loss=loss, callbacks=callbacks)
 
         run = Run(labelled, settled, folder, resumed, context)
@@ -88,9 +97,11 @@ def train(
 def _asked(options: Mapping[str, Any], config: PathLike | None) -> Options:
     """The options, with every mistake that needs no data found before any is read."""
     parse_settings(Options, dict.fromkeys(options.keys() - vars(Options()).keys()), "option")
-    values = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
-    values = {name: value for name, value in values.items() if value is not None}
-    asked = parse_settings(Options, overlay(read_config(Path(config)) if config else {}, values), "option")
+    values = {name: str(value) if isinstance(value, Path | torch.device) else value for name, value in options.items()}
+    values = as_flags({name: value for name, value in values.items() if value is not None})
+    asked = parse_settings(
+        Options, overlay(read_config(user_path(config, "config")) if config else {}, values), "option"
+    )
     if asked.model:
         MODELS.get(asked.model)
     if asked.routing:
@@ -107,14 +118,11 @@ def _claimed(folder: RunFolder, world: World, *, resume: bool, overwrite: bool) 
         folder.release()
 
 
-def _load(data: Any, options: Options, parent: Predictor | None, display: Display) -> LabelledData:
+def _load(data: Any, options: Options, display: Display) -> LabelledData:
     reading = part(DataOptions, options)
-    if parent is not None:
-        channels, *size = parent.preprocessing.shape
-        reading = replace(reading, size=reading.size or "x".join(map(str, size)), channels=reading.channels or channels)
     if not isinstance(data, LabelledData):
         data = load_data(data, reading, seed=options.seed or 0, progress=display.progress)
-    elif ignored := given(part(DataOptions, options)):
+    elif ignored := given(reading):
         raise CapsnetError(f"The data is already loaded, so give {', '.join(ignored)} to load_data and not to train.")
     display.say(*data.description)
     display.warn(*data.warnings)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import torch
 from torch import Tensor
 
 from capsnet.data.labelled import LabelledData
@@ -65,10 +67,12 @@ class Checkpoint:
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    seen_earlier: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # by the model that is fine-tuned
 
     def to_bytes(self) -> bytes:
         tensors = container.under("model", self.weights) | container.under("optimizer", self.optimizer)
         tensors |= container.under("best", self.best_weights)
+        tensors["seen.earlier"] = torch.from_numpy(self.seen_earlier.view(np.int64))
         return container.pack("checkpoint", msgspec.to_builtins(self.header), tensors)
 
     @classmethod
@@ -78,4 +82,5 @@ class Checkpoint:
             header = msgspec.convert(fields, Header)
         except msgspec.ValidationError as error:
             raise container.damaged(path, f"its header is wrong ({error})") from None
-        return cls(header, *(container.section(prefix, tensors) for prefix in ("model", "optimizer", "best")))
+        weights, optimizer, best = (container.section(prefix, tensors) for prefix in ("model", "optimizer", "best"))
+        return cls(header, weights, optimizer, best, tensors["seen.earlier"].numpy().view(np.uint64))

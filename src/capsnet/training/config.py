@@ -13,6 +13,8 @@ from capsnet.training.options import Options
 
 T = TypeVar("T")
 
+_JOINERS = {"size": "x", "spacing": "x", "row_shape": "x", "intensity_range": ",", "window": ",", "label_column": ","}
+
 
 def part(schema: type[T], options: object) -> T:
     """The fields of `options` that the dataclass `schema` has."""
@@ -28,10 +30,21 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     """`above` over `below`. Epochs and steps are two ways to say one thing, so either replaces both."""
     length = {"epochs", "steps"} if above.keys() & {"epochs", "steps"} else set()
     merged = {name: value for name, value in below.items() if name not in length} | dict(above)
-    if below.get("model_options") and merged.get("model") == below.get("model"):
+    if below.get("model_options") and below.get("model") in (None, merged.get("model")):
         kept = {name: value for name, value in below["model_options"].items() if name not in above}
         merged["model_options"] = kept | above.get("model_options", {})
     return merged
+
+
+def as_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that are text on the command line, from the forms that Python and TOML suggest."""
+    flags = dict(values)
+    for name, value in values.items():
+        if name in _JOINERS and isinstance(value, list | tuple):
+            flags[name] = _JOINERS[name].join(map(str, value))
+        elif name.endswith("_column") and type(value) is int:
+            flags[name] = str(value)
+    return flags
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -49,7 +62,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if len(values) < len(entries):
         raise CapsnetError(f"{path} sets one option twice, spelt with - and with _. Remove one of them.")
     try:
-        parsed = parse_settings(Options, values, "option")
+        parsed = parse_settings(Options, as_flags(values), "option")
     except CapsnetError as error:
         raise CapsnetError(f"In {path}: {error}") from None
     return {name: getattr(parsed, name) for name in values}

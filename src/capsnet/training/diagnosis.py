@@ -1,5 +1,6 @@
 """The likely cause, when a run goes wrong."""
 
+import numpy as np
 import torch
 
 from capsnet.data.labelled import LabelledData
@@ -31,19 +32,28 @@ def why_not_finite(model: CapsuleModel, stepper: Stepper, step: int) -> str:
     return f"The weights have blown up. Try --learning-rate {rate / 10:g}, and check any loss of your own at zero."
 
 
-def chance_warning(model: CapsuleModel, data: LabelledData, plan: Plan, val: Scores) -> str | None:
+def leak_warnings(data: LabelledData, seen_earlier: np.ndarray) -> list[str]:
+    if not data.test or not (count := int(np.isin(data.test.fingerprints, seen_earlier).sum())):
+        return []
+    return [
+        f"The model that this run started from saw {count:,} of the {len(data.test):,} test samples, so the score is "
+        "too high. Hold out the same samples, with its --seed, or use new ones."
+    ]
+
+
+def chance_warnings(model: CapsuleModel, data: LabelledData, plan: Plan, val: Scores) -> list[str]:
     """A warning with the likely cause, if the validation score cannot be told from guessing."""
     name = headline_name(data.task)
     shares = [row["samples"] / val["samples"] for row in val["per_class"].values() if row["samples"]]
     if not shares or (data.task == "single-label" and len(shares) < 2):
-        return None
+        return []
     chance = sum(shares) / len(shares) + 0.05 if name == "map" else 1 / len(shares)  # random ranking beats prevalence
-    if val["intervals"][name][0] > chance:
-        return None
+    if (val["intervals"][name] or [val[name]])[0] > chance:
+        return []
     few = val["samples"] < _FEW_VALIDATION_SAMPLES
     if few and val[name] > chance + (1 - chance) / 3:
-        return f"{val['samples']} validation samples are too few to tell this model from chance. Try --folds 5."
-    return f"The model is at chance on the validation split. {_why_at_chance(model, data, plan, chance)}"
+        return [f"{val['samples']} validation samples are too few to tell this model from chance. Try --folds 5."]
+    return [f"The model is at chance on the validation split. {_why_at_chance(model, data, plan, chance)}"]
 
 
 def _why_at_chance(model: CapsuleModel, data: LabelledData, plan: Plan, chance: float) -> str:
@@ -51,7 +61,8 @@ def _why_at_chance(model: CapsuleModel, data: LabelledData, plan: Plan, chance: 
     lengths, targets = lengths_of(model, train), targets_of(train)
     fit = headline(lengths.numpy(), targets.numpy())
     rate, usual = plan.learning_rate, model.recipe.learning_rate
-    if len(set(train.fingerprints.tolist())) <= len(train) / 4:
+    first = train.take(slice(40)).flatten(1)
+    if len(first.unique(dim=0)) <= len(first) / 4:
         return "Most inputs are the same after preprocessing. Check --size, --window and --intensity-range."
     if not usual / 20 <= rate <= usual * 20:
         return f"The likely cause is the learning rate, {rate:g}. Try --learning-rate {usual:g}."

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from capsnet.data.labelled import LabelledData
 from capsnet.data.loading import load_for_evaluation
-from capsnet.data.options import DataOptions
 from capsnet.data.samples import Samples
 from capsnet.errors import CapsnetError, unknown_name
-from capsnet.inference.predictor import Ensemble, PathLike, Predictor, Progress, lengths_of, load
-from capsnet.settings import parse_settings
+from capsnet.inference.predictor import Ensemble, PathLike, Predictor, Progress, lengths_of, load, reading_options
 from capsnet.training.batches import targets_of
 from capsnet.training.scores import Scores, score
 
@@ -32,19 +31,15 @@ def evaluate(
 
     Args:
         split: score "train", "val", "test" or "all" instead. `seen_in_training` and `warnings` say what was seen.
-        reading: the fields of `capsnet.data.DataOptions`, such as `skip_unreadable`.
+        reading: the flags of `capsnet evaluate`, such as `skip_unreadable`.
     """
     if split is not None and split not in _SPLITS:
         raise unknown_name("split", split, _SPLITS)
     predictor = run if isinstance(run, Predictor | Ensemble) else load(run)
-    options = parse_settings(DataOptions, reading, "option")
     read: dict[object, tuple[str, Samples]] = {}
     for member in predictor.members:
         if member.preprocessing not in read:
-            splits = load_for_evaluation(
-                data, member.preprocessing, member.classes, member.task, options, progress=progress
-            )
-            read[member.preprocessing] = _chosen(splits, split)
+            read[member.preprocessing] = _chosen(_load(data, member, reading, progress), split)
     name, samples = next(iter(read.values()))
     views = [(member, read[member.preprocessing][1]) for member in predictor.members]
     seen = np.any([np.isin(view.fingerprints, prints) for member, view in views for prints in _seen(member)], axis=0)
@@ -67,6 +62,20 @@ def score_samples(predictor: Predictor | Ensemble, lengths: torch.Tensor, sample
     if not lengths.isfinite().all():
         raise CapsnetError("The model's answers are not finite. Check that the data is like the training data.")
     return score(lengths.numpy(), targets_of(samples).numpy(), predictor.classes, predictor.thresholds, samples.groups)
+
+
+def _load(data: Any, model: Predictor, reading: dict[str, object], progress: Progress | None) -> dict[str, Samples]:
+    if isinstance(data, LabelledData):
+        raise CapsnetError("evaluate prepares the data as the model needs it. Give its path, its name or (X, y).")
+    remembered = {name: value for name, value in model.columns.items() if name not in reading}
+    options = reading_options(remembered | reading)
+    try:
+        return load_for_evaluation(data, model.preprocessing, model.classes, model.task, options, progress=progress)
+    except CapsnetError as error:
+        if not remembered:
+            raise
+        flags = " ".join(f"--{name.replace('_', '-')} {value!r}" for name, value in remembered.items())
+        raise CapsnetError(f"{error} (It was read as in training, with {flags}.)") from None
 
 
 def _seen(member: Predictor) -> list[np.ndarray]:

@@ -71,6 +71,8 @@ class Trainer:
                 first = epoch * self.plan.steps_per_epoch
                 self._steps_until(min(first + self.plan.steps_per_epoch, self.plan.steps))
                 self._finish_epoch(self.state.step - first)
+            if self._agree(torch.zeros(()))[1]:
+                self._leave()
         self.model.load_state_dict(self.checkpoint.best_weights)
         self._keep_model(self._validate())
 

@@ -63,9 +63,10 @@ def interval(values: Array, trials: float | None = None) -> list[float] | None:
     """The 95% interval of a score, from its weightings.
 
     A bootstrap sees no doubt in 20 right out of 20, so a share of `trials` is widened to Wilson's interval.
+    Any other score that never varies gets no interval.
     """
     resampled = values[1:][np.isfinite(values[1:])]
-    if not np.isfinite(values[0]) or not len(resampled):
+    if not np.isfinite(values[0]) or not len(resampled) or not (trials or np.ptp(resampled) > 1e-9):
         return None
     bounds = [values[0], *np.quantile(resampled, [0.025, 0.975]), *(wilson(values[0], trials) if trials else ())]
     return [float(min(bounds)), float(max(bounds))]

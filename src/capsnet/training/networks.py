@@ -1,5 +1,9 @@
 """The network that a run starts with: a new one, a saved one to fine-tune, or the user's own."""
 
+import json
+import math
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -23,15 +27,28 @@ _VALUES_FOR_STATISTICS = 2**24
 
 def asked_model_options(options: Options) -> dict[str, Any]:
     flags = {"routing": options.routing, "iterations": options.iterations}
-    asked = {name.replace("-", "_"): value for name, value in (options.model_options or {}).items()}
+    asked = {name.replace("-", "_"): _listed(value) for name, value in (options.model_options or {}).items()}
     if reserved := asked.keys() & {"name", "input_shape", "num_classes", "backend"}:
         raise CapsnetError(f"{min(reserved)} is not a model option: the data or a flag sets it. Leave it out.")
     return asked | {name: value for name, value in flags.items() if value is not None}
 
 
+def _listed(value: object) -> object:
+    """A list that was typed as a flag, such as [64,128]."""
+    with suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    return value
+
+
 def create(architecture: Architecture, backend: str, device: torch.device) -> CapsuleModel:
-    with torch.device("meta"):
-        check_weights_fit(architecture.create(), device)
+    try:
+        with torch.device("meta"):
+            outline = architecture.create()
+    except RuntimeError as error:
+        if "overflow" not in str(error):
+            raise
+        raise CapsnetError("The model's sizes are too large to count. Lower them in --model-options.") from None
+    check_weights_fit(outline, device)
     return architecture.create(backend)
 
 
@@ -40,9 +57,18 @@ def new_network(options: Options, data: LabelledData, effort: float, device: tor
     model_options = MODELS.get(name).options_for(effort) | asked_model_options(options)
     architecture = Architecture(name, data.train.shape, len(data.classes), model_options)
     model = create(architecture, options.backend or "auto", device)
-    count = min(_SAMPLES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // data.train.take([0]).numel() + 1)
-    model.standardise_like(spread(data.train, count).take(slice(None)))
-    return model
+    return _standardised(model, data)
+
+
+def prepared_like(parent: Predictor, options: Options) -> Options:
+    """The options, with what they leave open taken from the model that is fine-tuned."""
+    taken = parent.preprocessing
+    inherited: dict[str, Any] = {"size": "x".join(map(str, taken.shape[1:])), "channels": taken.shape[0]}
+    if taken.spacing:
+        inherited["spacing"] = "x".join(map(str, taken.spacing))
+    if taken.clip and not options.window:
+        inherited["intensity_range"] = f"{taken.low},{taken.high}"
+    return replace(options, **{name: value for name, value in inherited.items() if getattr(options, name) is None})
 
 
 def fine_tuned_network(options: Options, data: LabelledData, parent: Predictor) -> CapsuleModel:
@@ -61,7 +87,7 @@ def fine_tuned_network(options: Options, data: LabelledData, parent: Predictor) 
             larger = msgspec.structs.replace(before, num_classes=before.num_classes + 1).create().state_dict()
         weights = {name: value for name, value in weights.items() if value.shape == larger[name].shape}
     model.load_state_dict(weights, strict=False)
-    return model
+    return _standardised(model, data)
 
 
 def own_network(module: torch.nn.Module, options: Options, data: LabelledData) -> CapsuleModel:
@@ -93,6 +119,12 @@ def resumed_network(
     if architecture.name == OWN:
         raise CapsnetError("This run trains your own module. Resume it in Python, with capsnet.train(model=module).")
     return create(architecture, options.backend or "auto", torch.device("cpu"))
+
+
+def _standardised(model: CapsuleModel, data: LabelledData) -> CapsuleModel:
+    count = min(_SAMPLES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // math.prod(data.train.shape) + 1)
+    model.standardise_like(spread(data.train, count).take(slice(None)))
+    return model
 
 
 def _check_shape(model: CapsuleModel, data: LabelledData, whose: str) -> None:

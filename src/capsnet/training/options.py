@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from capsnet.data.options import DataOptions
-from capsnet.settings import Amount, Count, Share, field_names
+from capsnet.settings import Amount, Count, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class LearningOptions:
     """Samples in a step, over all processes."""
     optimizer: Literal["adam", "muon"] | None = None
     """muon orthogonalises the convolutions' updates and leaves the rest to Adam."""
-    learning_rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    learning_rate: Annotated[float, msgspec.Meta(gt=0, le=1e30)] | None = None
     """The highest learning rate of the schedule."""
     weight_decay: Amount | None = None
     """Decoupled weight decay."""
@@ -68,7 +68,7 @@ class MachineOptions:
     """How the work is done. These may change when a run resumes."""
 
     device: str | None = None
-    """cpu, cuda, cuda:1, mps and so on. Default: the GPU if there is one."""
+    """cpu, cuda, cuda:1, mps and so on. Default: a CUDA GPU if there is one."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: mixed precision on a CUDA GPU, else float32."""
     backend: Literal["auto", "reference", "factored", "cpu", "triton"] | None = None
@@ -84,6 +84,3 @@ class MachineOptions:
 @dataclass(frozen=True, kw_only=True)
 class Options(MachineOptions, DataOptions, AugmentationOptions, LearningOptions):
     """All of them, side by side."""
-
-    def __post_init__(self) -> None:
-        DataOptions(**{name: getattr(self, name) for name in field_names(DataOptions)})  # it checks its own fields

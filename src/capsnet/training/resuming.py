@@ -17,8 +17,10 @@ from capsnet.training.config import given
 from capsnet.training.networks import asked_model_options
 from capsnet.training.options import MachineOptions, Options
 
-# These change neither the samples nor the weights.
+# These may change when a run resumes.
 FREE_OPTIONS = (*field_names(MachineOptions), "memory_limit", "unpack_limit")
+# Batch norm and rounding make two of them matter a little, so a run keeps those unless they are given again.
+UNSTORED_OPTIONS = tuple(name for name in FREE_OPTIONS if name not in ("accumulate", "precision"))
 _MODEL_OPTIONS = ("routing", "iterations", "model_options")
 
 
@@ -28,7 +30,7 @@ def resumed_options(asked: Options, header: Header, path: Path) -> Options:
     if "batch_size" in values:
         values["batch_size"] = min(values["batch_size"], header.data.train)
     per_epoch = -(-header.data.train // header.settings["batch_size"])
-    stored = {"steps": header.settings.get("epochs", 0) * per_epoch} | header.settings
+    stored = {"model": header.model.name, "steps": header.settings.get("epochs", 0) * per_epoch} | header.settings
     fixed = {name: value for name, value in values.items() if name not in FREE_OPTIONS + _MODEL_OPTIONS}
     differences = _changed(stored, fixed)
     if not differences and header.model.name != OWN:

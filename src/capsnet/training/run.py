@@ -15,6 +15,7 @@ from capsnet.files import write_atomically
 from capsnet.inference.model_file import Architecture
 from capsnet.inference.predictor import Predictor
 from capsnet.models import CapsuleModel
+from capsnet.models.own import OWN
 from capsnet.nn import CapsuleLoss
 from capsnet.training import networks
 from capsnet.training.batches import WEIGHTS, derived_seed
@@ -22,7 +23,7 @@ from capsnet.training.callbacks import Callback, TensorBoardLog
 from capsnet.training.checkpoint import Checkpoint, DataIdentity, Header, State
 from capsnet.training.config import format_config, given, overlay
 from capsnet.training.defaults import make_plan
-from capsnet.training.diagnosis import chance_warning
+from capsnet.training.diagnosis import chance_warnings, leak_warnings
 from capsnet.training.display import Display
 from capsnet.training.effort import effort_for
 from capsnet.training.evaluation import score_samples
@@ -31,13 +32,14 @@ from capsnet.training.memory import check_batch_fits
 from capsnet.training.options import Options
 from capsnet.training.plan import Plan
 from capsnet.training.reporting import describe_run, write_report
-from capsnet.training.resuming import FREE_OPTIONS, check_same_model, refuse_if
+from capsnet.training.resuming import UNSTORED_OPTIONS, check_same_model, refuse_if
 from capsnet.training.run_folder import RunFolder
-from capsnet.training.stepper import Loss, Stepper, choose_precision, seed_generators
+from capsnet.training.stepper import Loss, Stepper, check_loss, choose_precision, seed_generators
 from capsnet.training.validation import shared_lengths
 from capsnet.training.world import World
 
 _CHECKPOINT_MINUTES = 3
+_COLUMN_OPTIONS = ("label_column", "label_separator", "split_column", "group_column")
 
 
 @dataclass(kw_only=True)
@@ -79,6 +81,8 @@ class Run:
                 "(processes × --accumulate). Raise --batch-size, or use fewer."
             )
         check_batch_fits(self.model, self.plan.batch_size, self.world.size, self.accumulate)
+        if context.loss is not None:
+            check_loss(context.loss, self.model, data.train)
         self.precision = choose_precision(options.precision, self.world.device)
         self.callbacks = [context.display, *context.callbacks, *([TensorBoardLog()] if options.tensorboard else [])]
         self.description = describe_run(self.model, self.plan, self.world, self.precision)
@@ -94,16 +98,17 @@ class Run:
         self.world.on_leader(write)
 
     def train(self) -> Predictor:
-        data, parent = self.data, self.context.parent
+        data = self.data
         seen = {"train": data.train.fingerprints, "val": data.val.fingerprints}
-        if parent is not None:
-            seen["earlier"] = np.concatenate([np.empty(0, np.uint64), *parent.seen.values()])
+        if len(self.checkpoint.seen_earlier):
+            seen["earlier"] = self.checkpoint.seen_earlier
         predictor = Predictor(
             model=self.model,
             classes=data.classes,
             task=cast(Any, data.task),
             preprocessing=data.preprocessing,
             trained_on=Path(data.origin).name,
+            columns={name: value for name in _COLUMN_OPTIONS if (value := getattr(self.options, name))},
             seen=seen,
         )
         loss = self.context.loss or CapsuleLoss(reconstruction_weight=self.plan.reconstruction_weight)
@@ -128,10 +133,12 @@ class Run:
         for name, samples in (("val", self.data.val), ("test", self.data.test)):
             lengths = shared_lengths(self.model, samples, self.world) if samples else None
             results[name] = score_samples(predictor, lengths, samples) if samples and lengths is not None else None
-        warning = chance_warning(self.model, self.data, self.plan, results["val"])
-        if warning:
-            self.context.display.warn(warning)
-        results |= extra | {"warnings": [*self.data.warnings, *([warning] if warning else [])]}
+        warnings = [
+            *chance_warnings(self.model, self.data, self.plan, results["val"]),
+            *leak_warnings(self.data, self.checkpoint.seen_earlier),
+        ]
+        self.context.display.warn(*warnings)
+        results |= extra | {"warnings": [*self.data.warnings, *warnings]}
 
         def write() -> None:
             write_atomically(self.folder.results, json.dumps(results, indent=1))
@@ -145,7 +152,7 @@ class Run:
     def _start(self, identity: DataIdentity) -> tuple[CapsuleModel, Plan, Checkpoint]:
         options, data, context = self.options, self.data, self.context
         effort = effort_for(data.train)
-        settings = {name: value for name, value in given(options).items() if name not in FREE_OPTIONS}
+        settings = {name: value for name, value in given(options).items() if name not in UNSTORED_OPTIONS}
         if context.module is not None:
             model = networks.own_network(context.module, options, data)
         elif context.parent is not None:
@@ -156,6 +163,9 @@ class Run:
             chosen, stored = model.options_for(effort) | networks.asked_model_options(options), Architecture.of(model)
             settings["model_options"] = {name: stored.options[name] for name in chosen if name not in settings}
         plan = make_plan(options, data, model.recipe, effort)
-        settings = overlay({"model": model.name} | settings, plan.settings())
+        settings = overlay(({"model": model.name} if model.name != OWN else {}) | settings, plan.settings())
         self.world.copy_from_leader(iter(model.to(self.world.device).state_dict().values()))
-        return model, plan, Checkpoint(Header(settings, Architecture.of(model), identity, State()), model.state_dict())
+        checkpoint = Checkpoint(Header(settings, Architecture.of(model), identity, State()), model.state_dict())
+        if context.parent is not None:
+            checkpoint.seen_earlier = np.concatenate([checkpoint.seen_earlier, *context.parent.seen.values()])
+        return model, plan, checkpoint

@@ -53,10 +53,11 @@ class RunFolder:
                 f"{self.path} holds a model and no checkpoint, so it cannot resume. "
                 f"Train on from it in another folder with --start-from {self.path}, or replace it with --overwrite."
             )
-        if not (resume or overwrite) and (found := [file.name for file in self._files() if file.exists()]):
+        if not overwrite and (found := [file.name for file in self._files() if file.exists()]):
             raise CapsnetError(
                 f"{self.path} already holds a run ({', '.join(found)}). "
-                "Continue it with --resume, replace it with --overwrite, or choose another --out."
+                + ("Continue it with --resume, replace" if self.checkpoint.exists() else "Replace")
+                + " it with --overwrite, or choose another --out."
             )
         return None
 
@@ -75,14 +76,15 @@ class RunFolder:
         """Remove the run's own files, and nothing else."""
         for file in [*self._files(), *self.tensorboard.glob("events.out.tfevents.*")]:
             file.unlink(missing_ok=True)
-        for fold in self.path.glob("fold-[0-9]*/checkpoint.safetensors"):
-            RunFolder(fold.parent).clear()
-            (fold.parent / ".lock").unlink(missing_ok=True)
+        for fold in filter(Path.is_dir, self.path.glob("fold-[0-9]*")):
+            RunFolder(fold).clear()
+            (fold / ".lock").unlink(missing_ok=True)
             with suppress(OSError):
-                fold.parent.rmdir()
+                fold.rmdir()
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
         write_atomically(self.metrics, "".join(json.dumps(epoch) + "\n" for epoch in history))
 
     def _files(self) -> list[Path]:
-        return [self.model, self.checkpoint, self.config, self.metrics, self.results, self.report]
+        # The checkpoint is written first and removed last, so a run that is killed in between can always resume.
+        return [self.model, self.config, self.metrics, self.results, self.report, self.checkpoint]

@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from capsnet.data.samples import Samples
+from capsnet.errors import CapsnetError
 from capsnet.models import CapsuleModel
 from capsnet.models.own import OWN
 from capsnet.nn import CapsuleOutput
-from capsnet.training.batches import DROPOUT, Batches, derived_seed
+from capsnet.ops.checks import describe
+from capsnet.training.batches import DROPOUT, Batches, derived_seed, targets_of
 from capsnet.training.plan import Plan
 from capsnet.training.world import World
 
@@ -28,6 +30,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@torch.no_grad()
+def check_loss(loss: Loss, model: CapsuleModel, samples: Samples) -> None:
+    x, target = (part.to(model.input_mean.device) for part in (samples.take(slice(2)), targets_of(samples)[:2]))
+    value = loss(model.eval()(x, target), x, target) if callable(loss) else loss
+    if not isinstance(value, Tensor) or value.ndim:
+        raise CapsnetError(f"loss(output, x, target) must return one number, the batch's mean, not {describe(value)}.")
 
 
 class Stepper:

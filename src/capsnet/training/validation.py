@@ -57,5 +57,7 @@ class Validation:
 
 def is_best(record: dict[str, Any], earlier: list[dict[str, Any]], validation: Validation) -> bool:
     """Whether no earlier epoch scored higher. A lead of two samples or fewer is a tie, which the later epoch wins."""
+    if not validation.multi_label and len(validation.targets.unique()) < 2:
+        return True  # one class would favour a model that always names it
     highest = max((epoch[validation.key] for epoch in earlier), default=0.0)
     return record[validation.key] >= highest - (_TIED_SAMPLES + 1e-6) / len(validation.targets)
