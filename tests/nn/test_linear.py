@@ -76,11 +76,21 @@ def test_zero_and_very_large_capsules_give_finite_values_and_gradients(scale):
     assert all(value.isfinite().all() for value in (loss, *torch.autograd.grad(loss, [u, layer.weight])))
 
 
-@pytest.mark.parametrize("sizes", [(2, 3, 1, 2), (16, 8, 2, 16), (1152, 8, 10, 16), (64, 8, 196, 16), (64, 256, 2, 16)])
-def test_parents_start_neither_dead_nor_saturated_at_any_size(sizes):
-    count, width = sizes[:2]
-    u = torch.nn.functional.normalize(torch.randn(16, count, width), dim=-1) * 0.7
-    assert 0.03 < nn.CapsuleLinear(*sizes, backend="reference")(u).norm(dim=-1).mean() < 0.6
+@pytest.mark.parametrize(
+    "sizes", [(4, 8, 2, 4), (1152, 8, 10, 16), (6000, 8, 2, 16), (32, 8, 196, 16), (16, 256, 3, 16)]
+)
+def test_it_learns_at_any_size(sizes):
+    count, width, classes, _ = sizes
+    layer, labels = nn.CapsuleLinear(*sizes), torch.arange(max(8, classes)) % classes
+    # As after a convolution, the children of all samples have much in common.
+    u = ops.squash(torch.randn(count, width) + torch.randn(classes, count, width))[labels]
+    optimizer = torch.optim.Adam(layer.parameters(), 0.005 * layer.rate_factor)
+    assert layer(u).norm(dim=-1).max() < 0.8
+    for _ in range(30):
+        optimizer.zero_grad()
+        nn.margin_loss(layer(u).norm(dim=-1), labels).backward()
+        optimizer.step()
+    assert (layer(u).norm(dim=-1).argmax(1) == labels).float().mean() > 0.95
 
 
 def test_layers_stack_and_copy():

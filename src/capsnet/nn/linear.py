@@ -15,6 +15,8 @@ from capsnet.ops.checks import check_backend, describe
 from capsnet.routing import LayerShape, Routing
 from capsnet.routing.registry import create_routing
 
+_USUAL_SCALE, _USUAL_VOTES = 0.1, 200
+
 
 class Trace(NamedTuple):
     """A layer's work laid open. All of it is differentiable."""
@@ -82,6 +84,16 @@ class CapsuleLinear(torch.nn.Module):
         """The weights' starting deviation, which gives the votes the length that the rule asks for."""
         children = self.shape.in_capsules or self.shape.matrices
         return self.routing.vote_length(children, self.shape.out_capsules) / math.sqrt(self.shape.out_dim)
+
+    @property
+    def rate_factor(self) -> float:
+        """What to multiply Adam's learning rate by for `weight`.
+
+        Adam moves every weight by about the same step. That is too little for matrices that start large, and it
+        saturates a parent that sums very many votes, which all move the same way.
+        """
+        votes_for_each_parent = (self.shape.in_capsules or self.shape.matrices) / self.shape.out_capsules
+        return max(1.0, self.weight_scale / _USUAL_SCALE) * min(1.0, _USUAL_VOTES / votes_for_each_parent)
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.weight, std=self.weight_scale)

@@ -9,6 +9,7 @@ from capsnet.errors import CapsnetError
 from capsnet.ops import Votes
 
 CHILD, PARENT = -2, -1  # the axes of couplings
+_LONGEST_VOTE = 2.0
 
 
 class LayerShape(NamedTuple):
@@ -55,9 +56,10 @@ class Routing(torch.nn.Module):
     def vote_length(self, children: int, parents: int) -> float:
         """The length that a unit child's vote starts with.
 
-        Votes in random directions, coupled by 1/J, then add up to 0.5, where the squash is steepest.
+        Votes in random directions, coupled by 1/J, then add up to 0.5, where the squash is steepest. With
+        many parents that would take votes so long that each wins by agreeing with itself, and nothing is learnt.
         """
-        return 0.5 * parents / children**0.5
+        return min(_LONGEST_VOTE, 0.5 * parents / children**0.5)
 
     def route(self, votes: Votes) -> Routed:
         """Route the votes. With only `votes.weighted_sum` and `votes.agreement`, large votes are never stored."""

@@ -11,7 +11,6 @@ from capsnet.training.plan import Plan
 
 _WARM_UP = 0.1
 _MUON_RATE = 5.0  # its step, as a share of the weights' size, over Adam's learning rate
-_USUAL_WEIGHT_SCALE = 0.1
 _CONVOLUTIONS = (Convolution, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
@@ -67,18 +66,15 @@ class Optimizers:
         }
         layers = [layer for layer in model.modules() if getattr(layer, "weight", None) in self.names]
         filters = {layer.weight: None for layer in layers if isinstance(layer, _CONVOLUTIONS) and plan.uses_muon}
-        # Adam's steps have one size, so matrices that start large, as they do for many classes, need a larger rate.
-        boosts: dict[Tensor, float] = {
-            layer.weight: max(1.0, layer.weight_scale / _USUAL_WEIGHT_SCALE)
-            for layer in layers
-            if isinstance(layer, CapsuleLinear)
+        factors: dict[Tensor, float] = {
+            layer.weight: layer.rate_factor for layer in layers if isinstance(layer, CapsuleLinear)
         }
         by_setting: dict[tuple[float, float], list[Tensor]] = {}
         for weight in self.names:
             if weight not in filters:
-                boost = boosts.get(weight, 1.0)
-                decay = plan.weight_decay / boost if weight.ndim > 1 else 0.0
-                by_setting.setdefault((plan.learning_rate * boost, decay), []).append(weight)
+                factor = factors.get(weight, 1.0)
+                decay = plan.weight_decay / factor if weight.ndim > 1 else 0.0
+                by_setting.setdefault((plan.learning_rate * factor, decay), []).append(weight)
         groups = [{"params": same, "lr": rate, "weight_decay": decay} for (rate, decay), same in by_setting.items()]
         self.each: list[torch.optim.Optimizer] = []
         if groups:
