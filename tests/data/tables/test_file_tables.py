@@ -2,7 +2,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from capsnet.data import DataOptions
@@ -166,6 +166,7 @@ def test_a_name_in_two_folders_is_not_guessed(table, tmp_path):
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
+@example(names=["=z", '=" ,z'], delimiter=",", quoting=csv.QUOTE_MINIMAL, encoding="utf-8")
 def test_whatever_the_csv_module_writes_reads_back(table, names, delimiter, quoting, encoding):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting)

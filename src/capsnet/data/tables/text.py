@@ -72,12 +72,14 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 def _split(lines: Iterable[str], delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Each record's last line number and its cells."""
-    padded = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
+    # Blanks after a quoted cell. Matching whole cells keeps a quote mark inside one from passing for its end.
+    mark = re.escape(delimiter)
+    padded = re.compile(rf'((?:^|{mark}) *"(?:[^"]|"")*+") *(?={mark}|$)')
 
     def tidy(line: str) -> str:
         if delimiter == SPACES:
             return line.replace("\t", " ").strip() + "\n"
-        return padded.sub('"', line) if '" ' in line else line
+        return padded.sub(r"\1", line) if '" ' in line else line
 
     reader = csv.reader(map(tidy, lines), delimiter=delimiter, skipinitialspace=True, strict=strict)
     for cells in reader:
