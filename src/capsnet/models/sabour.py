@@ -27,7 +27,8 @@ class Sabour(CapsuleModel):
     """The 2017 paper's network, exactly. Choose it to reproduce or compare with published work."""
 
     Options = SabourOptions
-    recipe = Recipe(optimizer="adam", learning_rate=1e-3, batch_size=128)
+    # The schedule is a triangle, so its mean is the paper's 0.001.
+    recipe = Recipe(optimizer="adam", learning_rate=2e-3, batch_size=128)
 
     def __init__(
         self, input_shape: tuple[int, ...], num_classes: int, options: SabourOptions, backend: str = "auto"
