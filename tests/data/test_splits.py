@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from capsnet import CapsnetError
@@ -43,6 +43,7 @@ def test_many_tiny_classes_all_stay_in_training():
 
 @PROPERTY
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 300), st.integers(0, 40)), min_size=4, max_size=60))
+@example([*[(0, 0, 0)] * 8, (0, 1, 1), (0, 2, 2)])
 def test_duplicates_and_groups_never_straddle(samples):
     targets, hashes, groups = np.array(samples).T
     splitter, rows = Splitter.of(targets, hashes, list(map(str, groups))), np.arange(len(samples))

@@ -41,7 +41,8 @@ class Splitter:
                 continue
             share, most = _DEFAULTS[name]
             count = min(share * total, most) if fraction is None else fraction * total
-            splits["train"], splits[name] = self.hold_out(splits["train"], count, generator(seed, name))
+            val_to_come = name == "test" and "val" not in splits
+            splits["train"], splits[name] = self.hold_out(splits["train"], count, generator(seed, name), val_to_come)
             if not len(splits[name]):
                 spare = ", or pass --test-fraction 0" if "test" not in given and options.test_fraction != 0 else ""
                 raise CapsnetError(
@@ -50,22 +51,23 @@ class Splitter:
                 )
         return {name: splits[name] for name in ("train", "val", "test") if name in splits}
 
-    def hold_out(self, rows: Array, count: float, rng: np.random.Generator) -> tuple[Array, Array]:
-        """The rows kept and about `count` rows held out. Every class keeps at least one unit."""
+    def hold_out(self, rows: Array, count: float, rng: np.random.Generator, spare: bool = False) -> tuple[Array, Array]:
+        """The rows kept and about `count` rows held out. Every class keeps a unit; with `spare`, the largest two."""
         unit_of_row, sizes, strata = self._shuffled_units(rows, rng)
         held, owed = np.zeros(len(sizes), bool), 0.0
+        largest = max(strata, key=len)
         for members in strata:
+            most = max(0, len(members) - 1 - (spare and members is largest))
             owed += sizes[members].sum() * count / len(rows)  # what rounding leaves over passes to the next class
             wanted = int(np.searchsorted(np.cumsum(sizes[members]) - sizes[members] / 2, owed, side="right"))
             if not wanted and len(members) >= _ENOUGH_TO_SHARE:
                 members, wanted = members[np.argsort(sizes[members], kind="stable")], 1
-            taken = members[: min(wanted, len(members) - 1)]
+            taken = members[: min(wanted, most)]
             held[taken] = True
             owed = max(owed - sizes[taken].sum(), -0.5)
         if sum(held[members].any() for members in strata) < 2:  # one class alone can score nothing
             for members in (members for members in strata if len(members) >= _ENOUGH_IF_NEEDED):
                 held[members[sizes[members].argmin()]] |= not held[members].any()
-        largest = max(strata, key=len)
         if not held.any() and len(largest) > 1:
             held[largest[sizes[largest].argmin()]] = True
         return rows[~held[unit_of_row]], rows[held[unit_of_row]]
