@@ -106,6 +106,7 @@ def test_opcheck(batch, in_dim, extras):
     assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="Inductor needs a C++ compiler")
 def test_the_default_compiler_keeps_the_kernels_layouts():
     torch.compiler.reset()
     operands = draw(9, extras="prior")
