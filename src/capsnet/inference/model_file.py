@@ -1,6 +1,5 @@
 """The model file: weights, every resolved size and option, the classes and the preprocessing."""
 
-import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,7 +20,6 @@ from capsnet.models.own import OWN, OwnModel
 from capsnet.settings import Count
 
 MODEL_FILE = "model.safetensors"
-_MOST_INPUT_VALUES = 2**28
 
 
 class Architecture(msgspec.Struct, frozen=True):
@@ -60,9 +58,7 @@ class TrainedModel:
     classes: tuple[str | int, ...]
     task: Literal["single-label", "multi-label"]
     preprocessing: Preprocessing
-    thresholds: tuple[float, ...] | None = (
-        None  # with several labels a sample: the length from which a class is present
-    )
+    thresholds: tuple[float, ...] | None = None  # with several labels: the length from which each class is present
     trained_on: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # the options that named a table's labels, splits and groups
     seen: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # fingerprints of "train" and "val"
@@ -112,7 +108,7 @@ def read_model(path: Path, backbone: torch.nn.Module | None = None) -> TrainedMo
 
 def _check_header(header: _Header, preprocessing: Preprocessing, path: Path) -> None:
     shape, count = header.model.input_shape, header.model.num_classes
-    if math.prod(shape) > _MOST_INPUT_VALUES or tuple(preprocessing.shape) != shape:
+    if tuple(preprocessing.shape) != shape:  # the preprocessing has refused an absurd size of its own
         raise container.damaged(path, f"it claims inputs of {format_shape(shape[:5])}")
     if len(header.classes) != count:
         raise container.damaged(path, f"it claims {count} classes and names {len(header.classes)}")

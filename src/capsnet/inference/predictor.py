@@ -131,12 +131,10 @@ def reading_options(values: Mapping[str, object]) -> DataOptions:
     return DataOptions(**vars(parse_settings(ReadingOptions, values, "option")))
 
 
-def run_batches(
-    model: CapsuleModel, samples: Samples, progress: Progress | None = None, largest: int = _LARGEST_BATCH
-) -> Iterator[CapsuleOutput]:
+def run_batches(model: CapsuleModel, samples: Samples, progress: Progress | None = None) -> Iterator[CapsuleOutput]:
     """The model's outputs in evaluation mode, batch by batch."""
     model.eval()
-    size = max(1, min(largest, _BATCH_VALUES // math.prod(samples.shape)))
+    size = max(1, min(_LARGEST_BATCH, _BATCH_VALUES // math.prod(samples.shape)))
     for indices in torch.arange(len(samples)).split(size):
         with torch.no_grad():
             output = model(samples.take(indices).to(model.input_mean))

@@ -21,7 +21,7 @@ class PrimaryCapsules(torch.nn.Module):
         rank: 1 for signals, 2 for pictures, 3 for volumes.
         batch_norm: normalise the channels before the squash.
         relu_input: apply a ReLU to the input first; the fast convolution fuses it.
-        backend: the convolution's: "auto", "reference" or "transform".
+        backend: the convolution's: "auto", "reference", "transform" or "patches".
     """
 
     def __init__(

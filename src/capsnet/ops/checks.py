@@ -35,6 +35,11 @@ def check_backend(backend: str) -> None:
         raise unknown_name("back end", backend, BACKEND_NAMES)
 
 
+def check_iterations(iterations: int) -> None:
+    if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
+        raise CapsnetError(f"iterations counts weighted sums, so it must be an integer from 1 up, not {iterations!r}.")
+
+
 def check_votes(children: Tensor, weight: Tensor, mask: Tensor | None, shared: bool) -> None:
     """Check that `weight` can turn `children` into votes."""
     if not isinstance(children, Tensor) or children.ndim != 3 or not children.is_floating_point():

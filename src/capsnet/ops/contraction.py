@@ -20,6 +20,10 @@ _TYPE_AXIS = {CHILDREN: 2, WEIGHT: 0, COUPLINGS: 2}
 _CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**25
 
 
+def chunk_room(operand: Tensor) -> int:
+    return _CPU_CHUNK if operand.is_cpu else _DEVICE_CHUNK
+
+
 def contract(wanted: int, *others: Tensor) -> Tensor:
     """The gradient by the operand `wanted`, given the other three in order."""
     # Dynamo refuses a function that defines a forward derivative.
@@ -77,7 +81,7 @@ def _contract_in_chunks(wanted: int, operands: dict[int, Tensor]) -> Tensor:
     parents, out_dim = operands[PARENTS if wanted == WEIGHT else WEIGHT].shape[1:3]
     in_dim = operands[WEIGHT if wanted == CHILDREN else CHILDREN].shape[3]
     contract_chunk, width = (_through_votes, out_dim) if positions == 1 else (_through_types, max(in_dim, out_dim))
-    room = _CPU_CHUNK if next(iter(operands.values())).is_cpu else _DEVICE_CHUNK
+    room = chunk_room(next(iter(operands.values())))
     step = max(1, room // max(1, batch * parents * width))
     pieces: list[Tensor] = []
     for start in range(0, types, step):

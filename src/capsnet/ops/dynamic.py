@@ -5,7 +5,7 @@ from torch import Tensor
 from capsnet.errors import CapsnetError, unknown_name
 from capsnet.ops import factored, reference
 from capsnet.ops.call import Backend, Call
-from capsnet.ops.checks import check_operand, check_votes, is_exporting
+from capsnet.ops.checks import check_iterations, check_operand, check_votes, is_exporting
 from capsnet.ops.cpu import routing as cpu
 from capsnet.ops.triton import backend as triton
 
@@ -46,8 +46,7 @@ def dynamic_routing(
         backend: "auto", "reference", "factored", "cpu" or "triton". One that cannot serve the call raises.
     """
     check_votes(u, weight, mask, shared)
-    if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
-        raise CapsnetError(f"iterations counts weighted sums, so it must be an integer from 1 up, not {iterations!r}.")
+    check_iterations(iterations)
     if prior is not None:
         check_operand("prior", prior, "I, J", (u.shape[1], weight.shape[1]), u)
     if bias is not None:

@@ -8,10 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from capsnet.ops import Votes
 from capsnet.ops.checks import is_exporting
+from capsnet.ops.contraction import chunk_room
 from capsnet.ops.reference import dense_votes
-
-# Numbers in a chunk of votes: within the cache on a CPU, enough to hide the launches elsewhere.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**25
 
 
 def in_chunks(votes: Votes, function: Callable[..., Tensor], *arguments: Tensor) -> list[Tensor]:
@@ -23,8 +21,7 @@ def in_chunks(votes: Votes, function: Callable[..., Tensor], *arguments: Tensor)
         return [function(votes.dense(), slice(None), *arguments)]
     batch, count, parents, width = votes.shape
     together = votes.weight.shape[0] if votes.shared else 1
-    budget = _CPU_CHUNK if votes.weight.is_cpu else _DEVICE_CHUNK
-    step = together * max(1, budget // max(1, batch * together * parents * width))
+    step = together * max(1, chunk_room(votes.weight) // max(1, batch * together * parents * width))
     if step >= count:
         return [function(votes.dense(), slice(None), *arguments)]
 

@@ -19,5 +19,5 @@ def direction(capsules: Tensor) -> Tensor:
 
 def presence(votes: Votes) -> Tensor:
     """1 for a child that is there and 0 for one that is not, (B, I, 1)."""
-    ones = torch.ones_like(length(votes.children[..., :1]))
+    ones = votes.children.new_ones(votes.shape[:2], dtype=torch.promote_types(votes.children.dtype, torch.float32))
     return (ones if votes.mask is None else ones * votes.mask).unsqueeze(-1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from capsnet.errors import CapsnetError
 from capsnet.ops import Votes
+from capsnet.ops.checks import check_iterations
 
 CHILD, PARENT = -2, -1  # the axes of couplings
 _LONGEST_VOTE = 2.0
@@ -46,8 +47,7 @@ class Routing(torch.nn.Module):
 
     def __init__(self, *, iterations: int = 1) -> None:
         super().__init__()
-        if isinstance(iterations, bool) or not isinstance(iterations, int) or iterations < 1:
-            raise CapsnetError(f"iterations counts passes, so it must be an integer from 1 up, not {iterations!r}.")
+        check_iterations(iterations)
         self.iterations = iterations
 
     def build(self, shape: LayerShape) -> None:
