@@ -6,7 +6,6 @@ import jinja2
 import numpy as np
 
 from capsnet import text
-from capsnet.explain.pictures import confusion_image, curve_image, sample_image
 
 _MOST_CLASSES_IN_TABLE = 30
 
@@ -21,6 +20,8 @@ class Example(NamedTuple):
 def run_report(
     title: str, description: list[str], history: list[dict[str, Any]], results: dict[str, Any], examples: list[Example]
 ) -> str:
+    from capsnet.explain.pictures import confusion_image, curve_image, sample_image  # Matplotlib is slow to import
+
     scores = results["test"] or results["val"]
     headline = "map" if "map" in scores else "balanced_accuracy"
     losses = {"train_loss": "training, with reconstruction", "val_loss": "validation, margin only"}

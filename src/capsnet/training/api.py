@@ -89,9 +89,7 @@ def train(
             world.on_leader(folder.clear)
         run.save_start()
         extra = {"folds": _cross_validate(folds, run)} if folds else {}
-        predictor = run.train()
-        predictor.results = run.conclude(predictor, extra, report=out is not None)
-        return predictor
+        return run.train(extra, report=out is not None)
 
 
 def _asked(options: Mapping[str, Any], config: PathLike | None) -> Options:
@@ -140,7 +138,9 @@ def _cross_validate(folds: list[LabelledData], whole: Run) -> dict[str, Any]:
         with _claimed(folder, whole.world, resume=True, overwrite=False) as resumed:
             run = Run(data, options, folder, resumed, whole.context)
             run.save_start()
-            each.append(run.conclude(run.train(), {}, report=False)["test"])
+            results = run.train({}, report=False).results
+            assert results is not None
+            each.append(results["test"])
     whole.context.display.say("The final model")
     values = {name: [scores[name] for scores in each if scores[name] is not None] for name in each[0]["intervals"]}
     return {

@@ -58,10 +58,12 @@ class Trainer:
         self.stop = Event()
         self.saved_at = self.counted_at = time.monotonic()
 
-    def run(self) -> None:
-        """Train, and leave the best weights in the model and in its file."""
+    def run(self) -> Validation:
+        """Train, and leave the best weights in the model and in its file. Return their validation."""
         with stop_requests() as self.stop, ExitStack() as endings:
-            self._save()
+            self.world.on_leader(
+                lambda: self.folder.write_history(self.state.history)
+            )  # a kill may have left it behind
             for callback in self.callbacks:
                 callback.on_start(
                     RunInfo(self.folder.path, self.model, self.state.step, self.plan.steps, self.plan.epochs)
@@ -74,7 +76,9 @@ class Trainer:
             if self._agree(torch.zeros(()))[1]:
                 self._leave()
         self.model.load_state_dict(self.checkpoint.best_weights)
-        self._keep_model(self._validate())
+        validation = self._validate()
+        self._keep_model(validation)
+        return validation
 
     def _steps_until(self, end: int) -> None:
         self.model.train()

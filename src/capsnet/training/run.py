@@ -35,7 +35,7 @@ from capsnet.training.reporting import describe_run, write_report
 from capsnet.training.resuming import UNSTORED_OPTIONS, check_same_model, refuse_if
 from capsnet.training.run_folder import RunFolder
 from capsnet.training.stepper import Loss, Stepper, check_loss, choose_precision, seed_generators
-from capsnet.training.validation import shared_lengths
+from capsnet.training.validation import Validation, shared_lengths
 from capsnet.training.world import World
 
 _CHECKPOINT_MINUTES = 3
@@ -97,7 +97,8 @@ class Run:
 
         self.world.on_leader(write)
 
-    def train(self) -> Predictor:
+    def train(self, extra: dict[str, Any], report: bool) -> Predictor:
+        """Train and score. The predictor's results include `extra`."""
         data = self.data
         seen = {"train": data.train.fingerprints, "val": data.val.fingerprints}
         if len(self.checkpoint.seen_earlier):
@@ -116,12 +117,15 @@ class Run:
             self.model, loss, data.train, self.plan, self.world, accumulate=self.accumulate, precision=self.precision
         )
         minutes = _CHECKPOINT_MINUTES if self.options.checkpoint_minutes is None else self.options.checkpoint_minutes
-        Trainer(predictor, stepper, data.val, self.checkpoint, self.folder, self.callbacks, 60 * minutes).run()
+        trainer = Trainer(predictor, stepper, data.val, self.checkpoint, self.folder, self.callbacks, 60 * minutes)
+        predictor.results = self._conclude(predictor, trainer.run(), extra, report)
         return predictor
 
-    def conclude(self, predictor: Predictor, extra: dict[str, Any], report: bool) -> dict[str, Any]:
+    def _conclude(
+        self, predictor: Predictor, validation: Validation, extra: dict[str, Any], report: bool
+    ) -> dict[str, Any]:
         """Score the kept model, and write results.json and the report."""
-        state = self.checkpoint.header.state
+        state, test = self.checkpoint.header.state, self.data.test
         results: dict[str, Any] = {
             "model": self.model.name,
             "parameters": sum(weight.numel() for weight in self.model.parameters()),
@@ -129,10 +133,9 @@ class Run:
             "steps": self.plan.steps,
             "best_epoch": state.best_epoch,
             "seconds": round(state.seconds, 1),
+            "val": score_samples(predictor, validation.lengths, self.data.val),
+            "test": score_samples(predictor, shared_lengths(self.model, test, self.world), test) if test else None,
         }
-        for name, samples in (("val", self.data.val), ("test", self.data.test)):
-            lengths = shared_lengths(self.model, samples, self.world) if samples else None
-            results[name] = score_samples(predictor, lengths, samples) if samples and lengths is not None else None
         warnings = [
             *chance_warnings(self.model, self.data, self.plan, results["val"]),
             *leak_warnings(self.data, self.checkpoint.seen_earlier),
