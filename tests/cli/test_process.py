@@ -8,16 +8,35 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from tests import tiny
 
 
-def test_help_imports_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "capsnet", "train", "--help"]
+def imported_by(*words):
+    command = [sys.executable, "-X", "importtime", "-m", "capsnet", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_imports_no_heavy_library():
+    imported = imported_by("train", "--help")
     assert "cyclopts" in imported
     assert not imported & {"torch", "numpy", "numba", "matplotlib", "sklearn"}
+
+
+def test_one_prediction_imports_nothing_heavy_but_torch(tmp_path):
+    Image.radial_gradient("L").resize((28, 28)).save(tmp_path / "a.png")
+    imported = imported_by("predict", "pretrained:mnist", tmp_path / "a.png", "--device", "cpu")
+    assert "torch" in imported
+    assert not imported & {"torch._dynamo", "sympy", "pandas", "sklearn", "matplotlib"}
+    assert "capsnet.data.formats.discovery" not in imported
+
+
+def test_training_does_not_import_torchs_compiler(bars_file, tmp_path):
+    imported = imported_by("train", bars_file, "--out", tmp_path / "run", *tiny.FLAGS, "--epochs=1")
+    assert "capsnet.training.run.optimizers" in imported
+    assert not imported & {"torch._dynamo", "sympy"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")

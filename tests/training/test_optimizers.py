@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from capsnet.training.run.optimizers import Muon, orthogonalise
+from capsnet.training.run.optimizers import Adam, Muon, orthogonalise
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
@@ -20,3 +20,19 @@ def test_muon_steps_downhill_by_a_share_of_the_weights_size():
     assert weight.norm().item() == pytest.approx(before.norm().item())
     assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.3)
     assert ((weight - before) * weight.grad).sum() < 0
+
+
+def test_adam_takes_the_steps_of_torchs_own():
+    ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 1, 12).view(3, 4)) for _ in range(2))
+    optimizers = Adam([ours], 0.1, 0.2), torch.optim.AdamW([theirs], 0.1, betas=(0.9, 0.99), weight_decay=0.2)
+    for gradient in torch.randn(5, 3, 4):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_orthogonalising_in_bfloat16_gives_nearly_the_same():
+    matrix = torch.randn(16, 72)
+    exact = orthogonalise(matrix)
+    assert (orthogonalise(matrix, torch.bfloat16) - exact).norm() < 0.05 * exact.norm()

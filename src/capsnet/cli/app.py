@@ -11,7 +11,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from capsnet import CapsnetError, __version__
-from capsnet.cli.allocator import tune_allocator
+from capsnet.cli.allocator import tune_allocator, tune_collector
 from capsnet.cli.compare import compare
 from capsnet.cli.demo import demo
 from capsnet.cli.evaluate import evaluate
@@ -93,6 +93,7 @@ def _which_process() -> str:
 
 def main() -> NoReturn:
     tune_allocator()
+    tune_collector()
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some of the characters
         sys.stdout.reconfigure(errors="backslashreplace")
     for number in set(stop_signals()) - {signal.SIGINT}:

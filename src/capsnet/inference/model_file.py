@@ -16,6 +16,7 @@ from capsnet.inference import container
 from capsnet.models import Model, create_model, list_models
 from capsnet.models.backbone import OnBackbone
 from capsnet.models.base import OWN
+from capsnet.models.outline import outline_only
 from capsnet.models.registry import MODELS
 from capsnet.settings import Count
 from capsnet.tasks import Task, TrainedModel, list_tasks
@@ -136,7 +137,7 @@ def _network(
             )
         own = task.wrap(backbone, architecture.input_shape, architecture.num_classes)
         if architecture.name != OWN:
-            with torch.device("meta"):
+            with outline_only():
                 own = architecture.create(backbone=backbone)
         if mismatch := _mismatch(own, weights):
             raise CapsnetError(f"The module does not fit {path}: {mismatch}. Make it as it was made for training.")
@@ -148,7 +149,7 @@ def _network(
     if issubclass(MODELS.get(architecture.name), OnBackbone) and not architecture.options.get("config"):
         raise container.damaged(path, "it does not describe its backbone")  # which would be fetched by its name
     try:
-        with torch.device("meta"):
+        with outline_only():
             outline = architecture.create()
         mismatch = _mismatch(outline, weights) if isinstance(outline, task.model_type) else "its model and task differ"
     except CapsnetError as error:

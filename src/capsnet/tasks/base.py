@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.data import LabelledData, Preprocessing, Samples, Targets
+from capsnet.data import Preprocessing, Samples, Targets
 from capsnet.data.preprocess.augmentation import Augmentation
 from capsnet.errors import CapsnetError
 from capsnet.files import write_atomically
@@ -20,6 +20,9 @@ from capsnet.models import Batch, Model, TrainingDefaults
 from capsnet.models.base import OwnNetwork
 from capsnet.tasks.bootstrap import Weighted
 from capsnet.tasks.forward import Inputs, Progress, input_batches, joined, spread, targets_of
+
+if TYPE_CHECKING:
+    from capsnet.data import LabelledData
 
 Label = str | int
 Scores = dict[str, Any]
@@ -150,7 +153,7 @@ class Task:
         batch_size = min(defaults.batch_size, max(16, 2 ** int(math.log2(len(train)) / 2)))
         return Schedule(len(train), max(2, round(epochs * defaults.length)), batch_size)
 
-    def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:
+    def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
         """What a run gets if neither the user nor the model says otherwise."""
         return Augmentation()
 
@@ -162,7 +165,7 @@ class Task:
             )
         return False
 
-    def check_class_weights(self, data: LabelledData, weights: Mapping[str, float]) -> None:
+    def check_class_weights(self, data: "LabelledData", weights: Mapping[str, float]) -> None:
         """Refuse weights, by the classes' names, that `epoch_order` cannot follow."""
         self.balances(data.train, bool(weights))
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from capsnet.data.dataset.decoding import decode
-from capsnet.data.dataset.loading import discover
 from capsnet.data.dataset.samples import Samples
 from capsnet.data.formats.manifest import Arrays, Manifest, Progress, Request, Sentence, from_arrays
 from capsnet.data.formats.objects import as_array, as_item, is_picture
@@ -100,6 +99,8 @@ def _from_path(given: str | os.PathLike[str], request: Request, stack: ExitStack
     ending = files.ending_of(path.name)
     if ending and ending != ".npy" and not path.is_dir():  # even if it is missing: all such files are listed together
         return Manifest("File", [path.expanduser() if name.startswith("~/") else path], [name])
+    from capsnet.data.dataset.loading import discover  # with every format's reader, which a plain file does without
+
     found, _ = discover(given, request, stack)
     if not (isinstance(found.items, Arrays) or found.holds_text):
         if path.is_dir():

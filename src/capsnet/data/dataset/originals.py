@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from capsnet.data.formats import discovery
 from capsnet.data.formats.manifest import Request
 from capsnet.data.formats.objects import as_array, as_item, is_picture
 from capsnet.data.io import files, video
@@ -119,6 +118,8 @@ def _listed(position: int, value: Any, request: Request, stack: ExitStack) -> li
         return [Input(str(Path(name) / file.relative_to(path)), file) for file in found]
     if files.format_of(path) or video.is_video(path):
         return [Input(name, path)]
+    from capsnet.data.formats import discovery  # with every format's reader, which a plain file does without
+
     manifest = discovery.read(path.absolute(), request, stack)
     return [Input(f"{name}:{inner}", item) for inner, item in zip(manifest.names, manifest.each_item(), strict=True)]
 

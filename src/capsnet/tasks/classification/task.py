@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.data import LabelledData, Samples
+from capsnet.data import Samples
 from capsnet.data.preprocess.augmentation import Augmentation
 from capsnet.data.targets.labels import MultiLabels, SingleLabels
 from capsnet.errors import CapsnetError, unknown_name
@@ -29,6 +29,9 @@ from capsnet.tasks.classification.out_of_distribution import CAVEAT, error_thres
 from capsnet.tasks.classification.prediction import Prediction
 from capsnet.tasks.classification.scores import PERCENTAGES, SCORE_NAMES, compared_scores, group_means, headline, score
 from capsnet.tasks.forward import Inputs, spread, targets_of
+
+if TYPE_CHECKING:
+    from capsnet.data import LabelledData
 
 _EPOCHS_THAT_MEMORISE = 15
 _UNEVEN = 1.5
@@ -73,7 +76,7 @@ class Classification(Task):
     def difficulty(self, train: Samples) -> float:
         return super().difficulty(train) if _is_text(train) else difficulty_of(train)
 
-    def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:
+    def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
         """Strong changes slow learning down, so they are for runs long enough to learn the samples by heart."""
         if epochs < _EPOCHS_THAT_MEMORISE:
             return Augmentation(shift=0.04 if difficulty else 0.07, mirror=data.mirror)
@@ -199,7 +202,7 @@ class SingleLabel(Classification):
         counts = targets_of(train).unique(return_counts=True)[1]
         return bool(counts.max() > _UNEVEN * counts.min()) if asked is None else asked
 
-    def check_class_weights(self, data: LabelledData, weights: Mapping[str, float]) -> None:
+    def check_class_weights(self, data: "LabelledData", weights: Mapping[str, float]) -> None:
         names = list(map(str, data.classes))
         if unknown := [name for name in weights if name not in names]:
             raise unknown_name("class", unknown[0], names)

@@ -9,6 +9,7 @@ from capsnet.inference.model_file import Architecture
 from capsnet.models import Model
 from capsnet.models.backbone import OnBackbone
 from capsnet.models.base import OWN
+from capsnet.models.outline import outline_only
 from capsnet.models.registry import MODELS
 from capsnet.tasks import Task, TrainedModel
 from capsnet.training.config.arguments import asked_model_options
@@ -54,7 +55,7 @@ def fine_tuned_network(
     model = after.create(options.backend or "auto", backbone)
     weights = parent.model.state_dict()
     if data.classes != parent.classes:
-        with torch.device("meta"):
+        with outline_only():
             larger = msgspec.structs.replace(before, num_classes=before.num_classes + 1).create(backbone=backbone)
         shapes = {name: value.shape for name, value in larger.state_dict().items()}
         weights = {name: value for name, value in weights.items() if value.shape == shapes[name]}
@@ -125,7 +126,7 @@ def _create(
     architecture: Architecture, options: Options, device: torch.device, backbone: torch.nn.Module | None
 ) -> Model:
     try:
-        with torch.device("meta"):
+        with outline_only():
             outline = architecture.create(backbone=backbone)
     except RuntimeError as error:
         if "overflow" not in str(error):

@@ -46,7 +46,7 @@ class Trainer:
         self.model.load_state_dict(run.checkpoint.weights)
         self.learner, train, self.val = _what_learns(run)
         self.gradients = Gradients(self.learner, train, run)
-        self.optimizers = Optimizers(self.model, self.plan, self.gradients.scaler)
+        self.optimizers = Optimizers(self.model, self.plan, self.gradients.scaler, run.precision)
         self.optimizers.load_state_dict(run.checkpoint.optimizer)
         if self.state.scaler:
             self.gradients.scaler.load_state_dict(self.state.scaler)
