@@ -163,11 +163,11 @@ class WindowVotes(Votes):
         return parents.unflatten(0, (parents.shape[0] // math.prod(size), *size))
 
     def share_out(self, logits: Tensor) -> Tensor:
-        by_sample = self.on_grid(logits).flatten(1, -2)
-        owners = (self.windows.flatten() + 1).expand(by_sample.shape[:2])  # all padding is one further child
+        """The softmax within a window, times that window's share of the child."""
+        by_sample = self.on_grid(logits.logsumexp(-1)).flatten(1)
+        owners = (self.windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
         blank = by_sample.new_zeros(by_sample.shape[0], self._distinct + 1)
-        lowest = blank + torch.finfo(logits.dtype).min
-        highest = lowest.scatter_reduce(1, owners, by_sample.detach().amax(-1), "amax").gather(1, owners)
-        odds = (by_sample - highest.unsqueeze(-1)).exp()
-        totals = blank.to(odds.dtype).scatter_add(1, owners, odds.sum(-1)).gather(1, owners)
-        return (odds / totals.unsqueeze(-1)).reshape(logits.shape)
+        lowest = blank + torch.finfo(blank.dtype).min
+        odds = (by_sample - lowest.scatter_reduce(1, owners, by_sample.detach(), "amax").gather(1, owners)).exp()
+        shares = odds / blank.to(odds.dtype).scatter_add(1, owners, odds).gather(1, owners)
+        return logits.softmax(-1) * shares.reshape(*self.shape[:2], 1)

@@ -5,6 +5,10 @@ from torch import Tensor
 
 from capsnet.errors import CapsnetError
 from capsnet.ops.checks import describe
+from capsnet.ops.operators import PLAIN_TYPES, is_transformed, why_no_cpu_kernels
+
+_FEWEST = 2**13  # numbers. Below it, a kernel would not repay its compilation
+_WIDEST = 32  # numbers in a capsule. Wider ones fill torch's own vectors
 
 
 def squash(s: Tensor) -> Tensor:
@@ -20,6 +24,20 @@ def squash(s: Tensor) -> Tensor:
     """
     if not isinstance(s, Tensor) or not s.is_floating_point() or s.ndim == 0 or s.shape[-1] == 0:
         raise CapsnetError(f"squash needs floating-point capsules along the last axis, and got {describe(s)}.")
+    if not _prefers_kernels(s):
+        return reference(s)
+    from capsnet.ops.squash_kernels import FusedSquash
+
+    return FusedSquash.apply(s.to(torch.promote_types(s.dtype, torch.float32)), reference).to(s.dtype)
+
+
+def _prefers_kernels(s: Tensor) -> bool:
+    if torch.compiler.is_compiling() or why_no_cpu_kernels(s) or type(s) not in PLAIN_TYPES or is_transformed(s):
+        return False
+    return s.numel() >= _FEWEST and s.shape[-1] <= _WIDEST
+
+
+def reference(s: Tensor) -> Tensor:
     wide = s.to(torch.promote_types(s.dtype, torch.float32))
     # The result is the same for any shrink. This one keeps the squares from overflowing.
     shrink = wide.detach().abs().amax(-1, keepdim=True).clamp(min=1).reciprocal()

@@ -19,6 +19,8 @@ def exponential_squash(s: Tensor) -> Tensor:
 class AttentionRouting(Routing):
     """One pass, in which a vote counts by its agreement with all the others (Mazzia et al. 2021)."""
 
+    fused = True
+
     def __init__(self, *, squash: Callable[[Tensor], Tensor] = exponential_squash) -> None:
         super().__init__()
         self.squash = squash
@@ -32,5 +34,5 @@ class AttentionRouting(Routing):
     def route(self, votes: Votes) -> Routed:
         # A row of the children × children attention matrix is needed only as its sum.
         everyone = votes.weighted_sum(self.offsets.new_ones(()))
-        couplings = (votes.agreement(everyone) / math.sqrt(votes.shape[3])).softmax(PARENT) + self.offsets
+        couplings = votes.agreement(everyone / math.sqrt(votes.shape[3])).softmax(PARENT) + self.offsets
         return Routed(self.squash(votes.weighted_sum(couplings)), [couplings])

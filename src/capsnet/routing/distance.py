@@ -8,7 +8,7 @@ from torch import Tensor
 from capsnet.errors import CapsnetError
 from capsnet.ops import Votes, squash
 from capsnet.routing.rule import CHILD, PARENT, LayerShape, Routed, Routing
-from capsnet.routing.vectors import TINY, child_mask, length, widened, widened_votes
+from capsnet.routing.vectors import TINY, child_mask, length, widened
 
 _NEAR, _FAR = 3, 9  # in vote lengths. A child that is passed on keeps its length through the squash
 _ROUNDING = 1e-5  # in the first pass every coupling is 1/J, give or take a bit
@@ -16,6 +16,8 @@ _ROUNDING = 1e-5  # in the first pass every coupling is 1/J, give or take a bit
 
 class DistanceRouting(Routing):
     """A child goes to the parent that its vote lies nearest (Peer et al. 2018). Meant for deep stacks."""
+
+    fused = True
 
     def __init__(self, *, iterations: int = 3, bias: bool = False) -> None:
         super().__init__(iterations=iterations)
@@ -41,13 +43,14 @@ class DistanceRouting(Routing):
 
     def route(self, votes: Votes) -> Routed:
         present, dtype = child_mask(votes), votes.weight.dtype
-        votes = widened_votes(votes, votes.children)
-        couplings = [present.expand(votes.shape[:3]) / votes.shape[2]]
+        votes = votes.of(votes.children)
+        couplings = [present / votes.shape[2]]
         for remaining in reversed(range(self.iterations)):
-            chosen = present * (couplings[-1] * votes.shape[2] >= 1 - _ROUNDING)
-            parents = self.squashed(votes.weighted_sum(couplings[-1] * chosen / chosen.sum(CHILD, True).clamp(min=1)))
+            chosen = (couplings[-1] >= (1 - _ROUNDING) / votes.shape[2]) * present
+            sums, count = votes.sum_and_count(couplings[-1] * chosen, chosen)
+            parents = self.squashed(sums / count.clamp(min=1).unsqueeze(-1))
             if remaining:
-                couplings.append(_couple_by_distance(votes.squared_distances(parents), present))
+                couplings.append(_couple_by_distance(votes.squared_distances(parents), present, votes.shape[2]))
         return Routed(parents.to(dtype), couplings)
 
     def squashed(self, sums: Tensor) -> Tensor:
@@ -57,6 +60,8 @@ class DistanceRouting(Routing):
 class ScaledDistanceRouting(DistanceRouting):
     """Routing by distance, with no vote longer than its child (Peer et al. 2018). Meant for deep stacks."""
 
+    fused = True
+
     def vote_length(self, children: int, parents: int) -> float:
         return 0.5  # under the cap, where a longer vote still counts for more
 
@@ -65,26 +70,26 @@ class ScaledDistanceRouting(DistanceRouting):
 
     def route(self, votes: Votes) -> Routed:
         present, dtype = child_mask(votes), votes.weight.dtype
-        votes = widened_votes(votes, votes.children)
+        votes = votes.of(votes.children)
         squares = votes.squared_distances(present.new_zeros(()))
-        caps = (length(votes.children).unsqueeze(-1) * (squares + TINY).rsqrt()).clamp(max=1)
+        caps = ((squares + TINY).rsqrt() * length(votes.children).unsqueeze(-1)).clamp(max=1)
         squares = squares * caps.square()
-        couplings = [present.expand(votes.shape[:3]) / votes.shape[2]]
+        couplings = [present / votes.shape[2]]
         for remaining in reversed(range(self.iterations)):
-            parents = self.squashed(votes.weighted_sum(couplings[-1] * caps))
+            parents = self.squashed(votes.weighted_sum(caps * couplings[-1]))
             if remaining:
                 # The capped votes are never formed, so the square of their distance is expanded.
                 apart = squares - 2 * caps * votes.agreement(parents) + parents.square().sum(-1).unsqueeze(CHILD)
-                couplings.append(_couple_by_distance(apart.relu(), present))
+                couplings.append(_couple_by_distance(apart.relu(), present, votes.shape[2]))
         return Routed(parents.to(dtype), couplings)
 
 
-def _couple_by_distance(squares: Tensor, present: Tensor) -> Tensor:
+def _couple_by_distance(squares: Tensor, present: Tensor, parents: int) -> Tensor:
     """A parent at half the mean distance gets 0.9 of a child whose other parents lie at the mean.
 
     The authors' code takes the mean over the batch. Here it is within a sample, which then does not depend on others.
     """
-    apart, parents = (squares + TINY).sqrt(), squares.shape[PARENT]
+    apart = (squares + TINY).sqrt()
     total = (apart * present).sum((CHILD, PARENT), keepdim=True)
     mean = total / (parents * present.sum(CHILD, keepdim=True)).clamp(min=1)
     return (apart * (-2 * math.log(9 * (parents - 1)) / mean.clamp(min=1e-6))).softmax(PARENT)

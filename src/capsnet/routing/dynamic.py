@@ -88,6 +88,8 @@ class DynamicRouting(Routing):
 class TopDownRouting(Routing):
     """Parents choose children, as in a transformer: dynamic routing with the softmax over the children."""
 
+    fused = True
+
     def __init__(self, *, iterations: int = 3) -> None:
         super().__init__(iterations=iterations)
 
@@ -96,11 +98,12 @@ class TopDownRouting(Routing):
 
     def route(self, votes: Votes) -> Routed:
         present = child_mask(votes)
-        logits = (1 - present) * torch.finfo(present.dtype).min
-        couplings = []
+        start = logits = (1 - present) * torch.finfo(present.dtype).min
+        couplings, total = [], present.new_zeros(())
         for remaining in reversed(range(self.iterations)):
             couplings.append(logits.softmax(CHILD))
             parents = ops.squash(votes.weighted_sum(couplings[-1]))
             if remaining:
-                logits = logits + votes.agreement(parents)
+                total = total + parents  # the agreements of all passes add up to the agreement with this
+                logits = start + votes.agreement(total)
         return Routed(parents, couplings)

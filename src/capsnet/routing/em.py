@@ -5,7 +5,7 @@ from torch.nn.functional import logsigmoid
 
 from capsnet.ops import Votes
 from capsnet.routing.rule import CHILD, LayerShape, Routed, Routing
-from capsnet.routing.vectors import child_mask, direction, length, widened_votes
+from capsnet.routing.vectors import child_mask, direction, length
 
 _TINY = 1e-8
 _VARIANCE_FLOOR = 1e-4
@@ -14,6 +14,8 @@ _USUAL_MASS = 100  # a parent's fair share of the children counts as this many, 
 
 class EMRouting(Routing):
     """Parents are Gaussians fitted to the votes (Hinton et al. 2018). A tight cluster makes a parent long."""
+
+    fused = True
 
     def __init__(self, *, iterations: int = 3) -> None:
         super().__init__(iterations=iterations)
@@ -26,21 +28,19 @@ class EMRouting(Routing):
         return 4.0  # a variance near 1, where a parent is half on
 
     def route(self, votes: Votes) -> Routed:
-        present, share_out = child_mask(votes), votes.share_out
+        present, dtype = child_mask(votes), votes.weight.dtype
         activations = length(votes.children).unsqueeze(-1) * present
-        dtype, votes = votes.weight.dtype, widened_votes(votes, direction(votes.children))
-        couplings = [share_out(present.new_zeros(votes.shape[:3])) * present]
+        votes = votes.of(direction(votes.children))
+        couplings = [votes.share_out(torch.zeros_like(present)) * present / votes.shape[2]]
         mass_scale = _USUAL_MASS / couplings[0].sum(CHILD).clamp(min=_TINY)
         for done in range(1, self.iterations + 1):
-            assigned = couplings[-1] * activations
-            mass = assigned.sum(CHILD)
-            shares = assigned / (mass.unsqueeze(CHILD) + _TINY)
-            mean = votes.weighted_sum(shares)
-            variance = votes.spread(mean, shares) + _VARIANCE_FLOOR
-            cost = (self.beta_u + variance.log() / 2).sum(-1) * mass * mass_scale
+            mass, mean, variance = votes.moments(couplings[-1] * activations, _TINY)
+            variance = variance + _VARIANCE_FLOOR
+            log_deviations = variance.log().sum(-1) / 2
+            cost = (votes.shape[3] * self.beta_u.squeeze(-1) + log_deviations) * mass * mass_scale
             logits = 0.01 * (1 - 0.95**done) * (self.beta_a - cost)
             if done < self.iterations:
                 exponents = votes.squared_distances(mean, -0.5 / variance)
-                peaks = logsigmoid(logits) - variance.log().sum(-1) / 2  # up to a constant, which sharing out cancels
-                couplings.append(share_out(peaks.unsqueeze(CHILD) + exponents))
+                peaks = logsigmoid(logits) - log_deviations  # up to a constant, which sharing out cancels
+                couplings.append(votes.share_out(exponents + peaks.unsqueeze(CHILD)))
         return Routed((logits.sigmoid().unsqueeze(-1) * direction(mean)).to(dtype), couplings, mean.to(dtype))

@@ -12,6 +12,8 @@ from capsnet.routing.vectors import direction
 class InvertedRouting(Routing):
     """Agreement with layer-normalised parents (Tsai et al. 2020). A learned read-out gives the activation."""
 
+    fused = True
+
     def __init__(self, *, iterations: int = 2) -> None:
         super().__init__(iterations=iterations)
 
@@ -29,5 +31,5 @@ class InvertedRouting(Routing):
             couplings.append(logits.softmax(PARENT))
             poses = self.norm(votes.weighted_sum(couplings[-1]))
             if remaining:
-                logits = votes.agreement(poses) / math.sqrt(votes.shape[3])  # replaced, not accumulated
+                logits = votes.agreement(poses / math.sqrt(votes.shape[3]))  # replaced, not accumulated
         return Routed(self.read_out(poses).sigmoid() * direction(poses), couplings, poses)

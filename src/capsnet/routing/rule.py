@@ -1,6 +1,6 @@
 """The interface that every routing rule has."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -63,7 +63,14 @@ class Routing(torch.nn.Module):
         iterations: The number of routing passes.
     """
 
+    fused: ClassVar[bool] = False  # whether `forward` gives `route` the votes as `Votes.fused` returns them
+
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "fused" not in vars(cls) and cls.route is not getattr(super(cls, cls), "route", None):
+            cls.fused = False  # a new `route` may need real tensors
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         rule = super().__new__(cls)
@@ -99,4 +106,4 @@ class Routing(torch.nn.Module):
             raise CapsnetError(
                 f"The {votes.backend!r} back end knows only the 2017 rule and its squash. Use backend='auto'."
             )
-        return self.route(votes).parents
+        return self.route(votes.fused()).parents.contiguous() if self.fused else self.route(votes).parents

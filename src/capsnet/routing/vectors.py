@@ -24,12 +24,6 @@ def direction(capsules: Tensor) -> Tensor:
     return unit
 
 
-def widened_votes(votes: Votes, children: Tensor) -> Votes:
-    """The votes of `children` through the same matrices, in float32 or wider, for a rule that squares them."""
-    weight = widened(votes.weight)
-    return Votes(widened(children), weight, shared=votes.shared, blocks=votes.blocks, backend=votes.backend)
-
-
 def child_mask(votes: Votes) -> Tensor:
     """1 for a child that is there and 0 for one that is not, (B, I, 1)."""
     ones = votes.children.new_ones(votes.shape[:2], dtype=torch.promote_types(votes.children.dtype, torch.float32))

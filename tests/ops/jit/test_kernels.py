@@ -8,7 +8,7 @@ import torch
 
 from capsnet.ops.jit import compiler, threads
 from capsnet.ops.jit.buffers import scratch
-from capsnet.ops.jit.threads import kernel, partition
+from capsnet.ops.jit.kernels import kernel, partition
 
 
 @kernel

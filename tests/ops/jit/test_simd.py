@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from capsnet.ops.jit.simd import LANES, at, exp_nonpositive, load, maximum, splat, sqrt, store, vectors
-from capsnet.ops.jit.threads import kernel, partition
+from capsnet.ops.jit.kernels import kernel, partition
 
 
 @kernel

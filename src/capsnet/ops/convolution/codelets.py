@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from capsnet.ops.convolution.tiling import Matrix
-from capsnet.ops.jit.compiler import compile_assembly
+from capsnet.ops.jit.assembly import compile_assembly
 from capsnet.ops.jit.simd import LANES, emit_load, emit_store, instruction, vector_type
 
 _INDEX = ir.IntType(64)

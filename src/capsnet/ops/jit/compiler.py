@@ -1,4 +1,4 @@
-"""Turns Python functions and LLVM assembly into machine code."""
+"""Turns Python functions into machine code, with numba."""
 
 import hashlib
 import pickle
@@ -9,7 +9,6 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import binding
 from numba import types
 
 from capsnet.ops.jit.simd import instruction
@@ -19,7 +18,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Fused multiply-adds, but no freedom to reorder sums or to assume that numbers are finite.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 
-_engines: list[object] = []  # they own the code that `compile_assembly` has made
 
 
 def subroutine(function: _Function) -> _Function:
@@ -55,14 +53,3 @@ def _sources(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
-def compile_assembly(assembly: str, name: str) -> int:
-    """The address of the named function, compiled for this processor."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
-    )
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(assembly), machine)
-    engine.finalize_object()
-    _engines.append(engine)
-    return engine.get_function_address(name)

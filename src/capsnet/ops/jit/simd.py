@@ -10,15 +10,15 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from capsnet.ops.jit.assembly import LANES as LANES
+
 Pointer = Any  # to numbers, or to vectors: p[k] reads and writes the k-th
 Vector = Any
-
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 
 _INT = ir.IntType(32)
 

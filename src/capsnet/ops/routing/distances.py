@@ -1,11 +1,9 @@
-"""Sums of powers of the distances between votes and their parents' centres, which never store the votes.
+"""Sums of the squared distances between votes and their parents' centres, in torch operations that store no votes.
 
 With distance[b,i,j,e] = vote[b,i,j,e] − centres[b,j,e], the two sums are
 
-    by parent:  Σ_i scales[b,i,j] · distance ** power,  as (B, J, E)
-    by child:   Σ_e scales[b,j,e] · distance ** power,  as (B, I, J)
-
-At power 1 they are the weighted sum and the agreement; at power 2, a variance and a squared distance.
+    by parent:  Σ_i scales[b,i,j] · distance²,  a spread, as (B, J, E)
+    by child:   Σ_e scales[b,j,e] · distance²,  a squared distance, as (B, I, J)
 """
 
 from typing import NamedTuple
@@ -15,23 +13,19 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from capsnet.ops.checks import without_autocast
-from capsnet.ops.operators import PLAIN_TYPES, is_transformed, why_no_cpu_kernels
+from capsnet.ops.operators import is_transformed
 from capsnet.ops.routing.contraction import chunk_size
-from capsnet.ops.routing.reference import dense_votes
-
-_FEWEST_VOTES = 2**18  # below it, a kernel would not repay the second that compiling it takes
+from capsnet.ops.sweep.formula import dense_votes
 
 
 class DistanceSum(NamedTuple):
     """Which sum is wanted."""
 
     by_child: bool
-    power: int
-    blocks: int = 1  # each matrix is block-diagonal, with this many blocks; the others' gradient is not needed
 
     def reference(self, u: Tensor, weight: Tensor, centres: Tensor, scales: Tensor) -> Tensor:
         with without_autocast(u.device):
-            terms = (dense_votes(u, weight) - centres.unsqueeze(1)) ** self.power
+            terms = (dense_votes(u, weight) - centres.unsqueeze(1)).square()
         return (terms * scales.unsqueeze(1)).sum(-1) if self.by_child else (terms * scales.unsqueeze(-1)).sum(1)
 
     def in_chunks(self, u: Tensor, weight: Tensor, centres: Tensor, scales: Tensor) -> Tensor:
@@ -49,16 +43,3 @@ class DistanceSum(NamedTuple):
         ]
         return torch.cat(pieces, 1) if self.by_child else torch.stack(pieces).sum(0)
 
-    def fused(self, u: Tensor, weight: Tensor, centres: Tensor, scales: Tensor) -> Tensor:
-        """In a CPU kernel, where `can_fuse` allows."""
-        from capsnet.ops.routing.cpu.distances import FusedDistances
-
-        return FusedDistances.apply(self, u, weight, centres, scales)
-
-
-def can_fuse(u: Tensor, weight: Tensor, *others: Tensor) -> bool:
-    if why_no_cpu_kernels(u) or torch.compiler.is_compiling() or is_transformed(u, weight, *others):
-        return False
-    plain = all(x.is_cpu and x.dtype == u.dtype and type(x) in PLAIN_TYPES for x in (u, weight, *others))
-    votes = u.shape[0] * u.shape[1] * weight.shape[1] * weight.shape[2]
-    return plain and u.dtype in (torch.float32, torch.float64) and votes >= _FEWEST_VOTES

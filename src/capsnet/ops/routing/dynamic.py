@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.ops.checks import check_backend, check_iterations, check_operand, check_votes, is_autocasting
+from capsnet.ops.checks import check_backend, check_iterations, check_operand, check_votes, is_autocasting, without_autocast
 from capsnet.ops.operators import define_operator, is_exporting, is_transformed, why_no_cpu_kernels, why_no_triton
 from capsnet.ops.routing import factored, reference
 from capsnet.ops.routing.reference import Call
 from capsnet.ops.routing.triton import selfcheck, tiling
+
+_LEAST_WORK = 2**19  # multiply-adds of the votes. Fewer take under a millisecond, which no compilation would repay
 
 
 def dynamic_routing(
@@ -65,7 +67,8 @@ def dynamic_routing(
         return _cpu_routing(*call.promoted())[0].to(call.dtype)
     if backend == "triton":
         return _run_triton(call, _is_exact(call))
-    return (reference if backend == "reference" else factored).route(call)
+    with without_autocast(u.device):
+        return (reference if backend == "reference" else factored).route(call)
 
 
 def choose_backend(call: Call, name: str) -> str:
@@ -75,7 +78,9 @@ def choose_backend(call: Call, name: str) -> str:
             return "reference"
         if not why_no_triton_kernels(call) and prefers_triton(call):
             return "triton"
-        return "factored" if why_no_cpu_kernels(call.u) else "cpu"
+        if why_no_cpu_kernels(call.u):
+            return "factored"
+        return "cpu" if call.u.shape[:2].numel() * call.weight.shape[1:].numel() >= _LEAST_WORK else "reference"
     check_backend(name)
     if name in ("reference", "factored"):
         return name

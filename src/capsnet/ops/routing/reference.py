@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from capsnet.ops.squash import squash
+from capsnet.ops.sweep.formula import dense_votes
 
 
 class Call(NamedTuple):
@@ -35,12 +36,6 @@ class Call(NamedTuple):
         bias = None if self.bias is None else self.bias.to(dtype)
         u, weight = self.u.to(dtype), self.weight.to(dtype)
         return Call(u, weight, prior, bias, self.iterations, self.leaky, self.detach_agreement)
-
-
-def dense_votes(u: Tensor, weight: Tensor) -> Tensor:
-    """Every child's vote for every parent, (B, I, J, E). Child i uses matrix i % T."""
-    by_position = u.unflatten(1, (u.shape[1] // weight.shape[0], weight.shape[0]))
-    return torch.einsum("bptd,tjed->bptje", by_position, weight).flatten(1, 2)
 
 
 def votes_are_small(u: Tensor, weight: Tensor, times: int = 2) -> bool:

@@ -1,5 +1,8 @@
 """The votes of a layer, as an object that need not store them."""
 
+import copy
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
@@ -7,14 +10,17 @@ from capsnet.errors import CapsnetError, format_shape
 from capsnet.ops.checks import check_backend, check_votes, describe, without_autocast
 from capsnet.ops.operators import is_exporting
 from capsnet.ops.routing.contraction import COUPLINGS, PARENTS, contract
-from capsnet.ops.routing.distances import DistanceSum, can_fuse
-from capsnet.ops.routing.reference import dense_votes, votes_are_small
+from capsnet.ops.routing.distances import DistanceSum
+from capsnet.ops.routing.fused import FusedSums, sweep_backend
+from capsnet.ops.routing.pairwise import Pairwise
+from capsnet.ops.routing.reference import votes_are_small
+from capsnet.ops.sweep.formula import dense_votes
 
 
 class Votes:
     """The votes û[b, i, j] = weight[i, j] @ children[b, i], which every routing rule receives.
 
-    `weighted_sum` and `agreement` have derivatives of every order. They store the votes only if these are small beside
+    The sums over them have derivatives of every order. They store the votes only if these are small beside
     the children and the weight, as with few samples or wide children. Make a new object for each forward call.
 
     Args:
@@ -56,7 +62,9 @@ class Votes:
         self.backend = backend
         self._dtype = torch.promote_types(children.dtype, weight.dtype)  # they differ under autocast
         self._parents_shape = children.shape[0], *weight.shape[1:3]
-        self._stored: dict[bool, Tensor] = {}  # by whether gradients are recorded
+        self._is_fused = False
+        self._stored: dict[bool, Tensor] = {}  # these two by whether gradients are recorded
+        self._kernels: dict[bool, FusedSums | None] = {}
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -67,14 +75,34 @@ class Votes:
         """Every vote, (B, I, J, E)."""
         return dense_votes(*self._operands())
 
+    def fused(self) -> Self:
+        """The same votes, for a rule whose whole pass is to be one kernel.
+
+        Where kernels serve the layer, `agreement` and `squared_distances` then store nothing. They return a stand-in
+        that records the rule's arithmetic, and the sums over the children run it.
+        """
+        votes = copy.copy(self)
+        votes._is_fused = True
+        return votes
+
+    def of(self, children: Tensor) -> Self:
+        """The votes of other children in the same places, in float32 or wider, as a rule that squares them needs."""
+        votes = copy.copy(self)
+        votes._dtype = torch.promote_types(self._dtype, torch.float32)
+        votes.children, votes.weight = children.to(votes._dtype), self.weight.to(votes._dtype)
+        votes._stored, votes._kernels = {}, {}
+        return votes
+
     def weighted_sum(self, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · û[b, i, j], as (B, J, E), for couplings that broadcast to (B, I, J)."""
-        couplings = self._broadcastable("couplings", couplings, "B, I, J", self.shape[:3])
+        couplings = self._by_pair("couplings", couplings)
+        if sums := self._linear_sums():
+            return self._result(sums, sums.weighted_sum(couplings))
         if self.backend == "reference" or is_exporting():
             return (couplings.unsqueeze(-1) * self.dense()).sum(1)
         if self._is_stored:
             with without_autocast(self.weight.device):
-                return (couplings.expand(self.shape[:3]).mT.unsqueeze(2) @ self._by_parent()).squeeze(2)
+                return (couplings.expand(self.shape[:3]).mT.unsqueeze(2) @ self._stored_votes()).squeeze(2)
         children, weight = self._operands()
         children = self._by_position(children)
         if couplings.shape[0] == 1 and (couplings.shape[1] == 1 or children.shape[1] == 1):
@@ -82,59 +110,88 @@ class Votes:
             folded = (weight * couplings[0, :, :, None, None]).permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
             with without_autocast(weight.device):
                 return (children.sum(1).flatten(1) @ folded.T).unflatten(1, weight.shape[1:3])
-        if self._fuses_sums(couplings):
-            return self._sum_distances(DistanceSum(by_child=False, power=1), None, couplings)
         return contract(PARENTS, children, weight, self._by_position(couplings.expand(self.shape[:3])))
 
     def agreement(self, parents: Tensor) -> Tensor:
         """û[b, i, j] · parents[b, j], as (B, I, J), for parents (B, J, E)."""
-        parents = self._broadcastable("parents", parents, "B, J, E", self._parents_shape).expand(self._parents_shape)
+        parents = self._by_parent("parents", parents)
+        if sums := self._linear_sums():
+            return self._result(sums, sums.agreement(parents))
         if self.backend == "reference" or is_exporting():
             return (self.dense() * parents.unsqueeze(1)).sum(-1)
         if self._is_stored:
             with without_autocast(self.weight.device):
-                return (self._by_parent() @ parents.unsqueeze(3)).squeeze(3).mT.contiguous()
-        if self._fuses_sums(parents):
-            return self._sum_distances(DistanceSum(by_child=True, power=1), None, parents)
+                return (self._stored_votes() @ parents.unsqueeze(3)).squeeze(3).mT.contiguous()
         children, weight = self._operands()
         return contract(COUPLINGS, self._by_position(children), weight, parents).flatten(1, 2)
 
     def squared_distances(self, centres: Tensor, factors: Tensor | None = None) -> Tensor:
         """Σ_e factors[b, j, e] · (û[b, i, j, e] − centres[b, j, e])², as (B, I, J). The factors are 1 by default."""
-        factors = centres.new_ones(()) if factors is None else factors
-        factors = self._broadcastable("factors", factors, "B, J, E", self._parents_shape)
-        return self._sum_distances(DistanceSum(by_child=True, power=2), centres, factors)
+        centres = self._by_parent("centres", centres)
+        factors = None if factors is None else self._by_parent("factors", factors)
+        if sums := self._sums():
+            return self._result(sums, sums.squared_distances(centres, factors))
+        return self._sum_distances(DistanceSum(by_child=True), centres, centres.new_ones(()).expand_as(centres) if factors is None else factors)
 
     def spread(self, centres: Tensor, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · (û[b, i, j, e] − centres[b, j, e])², as (B, J, E)."""
-        couplings = self._broadcastable("couplings", couplings, "B, I, J", self.shape[:3])
-        return self._sum_distances(DistanceSum(by_child=False, power=2), centres, couplings)
+        centres, couplings = self._by_parent("centres", centres), self._by_pair("couplings", couplings)
+        if sums := self._sums():
+            return self._result(sums, sums.spread(centres, couplings))
+        return self._sum_distances(DistanceSum(by_child=False), centres, couplings.expand(self.shape[:3]))
+
+    def sum_and_count(self, couplings: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """`weighted_sum(couplings)`, and Σ_i counts[b, i, j] as (B, J). One sweep over the children gives both."""
+        couplings, counts = self._by_pair("couplings", couplings), self._by_pair("counts", counts)
+        if self._is_fused and (sums := self._sums()):
+            return sums.sum_and_count(couplings, counts)
+        return self.weighted_sum(couplings), counts.expand(self.shape[:3]).sum(1)
+
+    def moments(self, weights: Tensor, least: float = 1e-8) -> tuple[Tensor, Tensor, Tensor]:
+        """Each parent's total weight (B, J), and its votes' weighted mean and variance (B, J, E), from one sweep.
+
+        The weights broadcast to (B, I, J), and are not negative. The sums are divided by their total plus `least`.
+        """
+        weights = self._by_pair("weights", weights)
+        if sums := self._sums():
+            mass, mean, variance = (self._result(sums, x) for x in sums.moments(weights, least))
+            return mass, mean, variance
+        mass = weights.expand(self.shape[:3]).sum(1)
+        shares = weights / (mass.unsqueeze(1) + least)
+        mean = self.weighted_sum(shares)
+        return mass, mean, self.spread(mean, shares)
 
     def share_out(self, logits: Tensor) -> Tensor:
         """The softmax of logits (B, I, J) over all the parents that see a child: in a local layer, across windows."""
         return logits.softmax(-1)
 
-    def _sum_distances(self, wanted: DistanceSum, centres: Tensor | None, scales: Tensor) -> Tensor:
-        centres = scales.new_zeros(()) if centres is None else centres
-        centres = self._broadcastable("centres", centres, "B, J, E", self._parents_shape).expand(self._parents_shape)
-        operands = *self._operands(), centres, scales.expand(self._parents_shape if wanted.by_child else self.shape[:3])
-        if self.backend == "reference" or is_exporting():
-            return wanted.reference(*operands)
-        if self.backend == "auto" and can_fuse(*operands):
-            return wanted._replace(blocks=self.blocks).fused(*operands)
-        return wanted.in_chunks(*operands)
+    def _sum_distances(self, wanted: DistanceSum, centres: Tensor, scales: Tensor) -> Tensor:
+        function = wanted.reference if self.backend == "reference" or is_exporting() else wanted.in_chunks
+        return function(*self._operands(), centres, scales)
 
-    def _fuses_sums(self, other: Tensor) -> bool:
-        """Matrices that many positions share are better applied once, to a sum over those."""
-        own_matrices = self.weight.shape[0] == self.children.shape[1]
-        return self.backend == "auto" and own_matrices and can_fuse(*self._operands(), other)
+    def _sums(self) -> FusedSums | None:
+        """The kernels, if they serve this layer."""
+        if self.backend != "auto" or is_exporting():
+            return None
+        recording = torch.is_grad_enabled()
+        if recording not in self._kernels:
+            backend = sweep_backend(self.children, self.weight, self.blocks)
+            self._kernels[recording] = FusedSums(*self._operands(), backend, self.blocks) if backend else None
+        return self._kernels[recording]
+
+    def _linear_sums(self) -> FusedSums | None:
+        """For a sum by itself, matrices that many positions share are better applied once, to a sum over those."""
+        return self._sums() if self._is_fused or self.weight.shape[0] == self.children.shape[1] else None
+
+    def _result(self, sums: FusedSums, value: Any) -> Tensor:
+        return value if self._is_fused else sums.stored(value)
 
     @property
     def _is_stored(self) -> bool:
         """Not on CUDA, where the outer products in their gradients would need Triton and a C compiler."""
         return self.backend == "auto" and not self.weight.is_cuda and votes_are_small(self.children, self.weight)
 
-    def _by_parent(self) -> Tensor:
+    def _stored_votes(self) -> Tensor:
         """The stored votes, as (B, J, I, E)."""
         recording = torch.is_grad_enabled()
         if recording not in self._stored:
@@ -148,10 +205,16 @@ class Votes:
         types = self.weight.shape[0]
         return by_child.unflatten(1, (by_child.shape[1] // types, types))
 
+    def _by_pair(self, name: str, value: Any) -> Any:
+        return value if isinstance(value, Pairwise) else self._broadcastable(name, value, "B, I, J", self.shape[:3])
+
+    def _by_parent(self, name: str, value: Tensor) -> Tensor:
+        return self._broadcastable(name, value, "B, J, E", self._parents_shape).expand(self._parents_shape)
+
     def _broadcastable(self, name: str, value: Tensor, axes: str, shape: tuple[int, ...]) -> Tensor:
         """`value` with three axes, in the votes' dtype."""
         if isinstance(value, Tensor) and value.ndim <= 3:
-            padded = value[(None,) * (3 - value.ndim)]
+            padded = value if value.ndim == 3 else value[(None,) * (3 - value.ndim)]
             if all(size == full or size == 1 for size, full in zip(padded.shape, shape, strict=True)):
                 return padded.to(self._dtype)
         raise CapsnetError(f"The {name} must broadcast to ({axes}) = {format_shape(shape)}, and are {describe(value)}.")

@@ -1,6 +1,6 @@
-"""The forward and the backward kernel, and the records that `layer`, `forward` and `backward` point to.
+"""The forward and the backward kernel for stored votes, and the records that `layer`, `forward` and `backward` point to.
 
-Shapes that start with `blocks` or `parts` count vectors, and the others count numbers.
+Samples lie along the vector lanes. Shapes that start with `blocks` or `parts` count vectors, and the others count numbers.
 """
 
 from typing import NamedTuple
@@ -8,11 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from capsnet.ops.jit import algebra
-from capsnet.ops.jit.algebra import NO, ONE, VECTOR, add_scaled, dot_rows, fill, multiply, sum_lanes, transpose
+from capsnet.ops.jit.algebra import VECTOR, add_scaled, combine, dot_rows, fill, sum_lanes, transpose
 from capsnet.ops.jit.compiler import compile_as_written, subroutine
 from capsnet.ops.jit.simd import LANES, Pointer, at, numbers, splat, vectors
-from capsnet.ops.jit.threads import partition, staged_kernel
-from capsnet.ops.routing.cpu.gradients import factors_of, finish_children
+from capsnet.ops.jit.kernels import partition, staged_kernel
 
 SUMS, TOTAL = range(2)
 
@@ -21,27 +20,21 @@ class LayerRecord(NamedTuple):
     batch: int
     blocks: int
     children: int
-    types: int
     parents: int
     out_dim: int
-    in_dim: int
     passes: int
     leaky: int
     has_prior: int
-    stored: int  # the votes were worked out beforehand, and stand in for u, with D = J·E
     folded: int  # a block is one sample, and its lanes hold LANES children at a time; `children` counts those groups
-    tile: int  # children taken through all blocks at a time, so their matrices are read from memory once; 1 if voted
-    block_step: int  # the strides of u and of its gradient
+    block_step: int  # the strides of the votes and of their gradient
     lane_step: int
     child_step: int
-    u: Tensor  # (B, I, D)
-    weight: Tensor  # (T, J, E, D)
+    votes: Tensor  # (I, B, J·E)
     prior: Tensor  # (I, J), of vectors if folded
-    lanes: Tensor  # (blocks, I, D): u, with samples along the lanes
+    lanes: Tensor  # (blocks, I, J, E): the votes, with samples along the lanes
     state: Tensor  # (blocks, passes, 2, J, E): a pass's weighted sums, and the total of the parents so far
     partials: Tensor  # (parts, blocks, J, E): each part's share of a sum over the children
-    work: Tensor  # (parts, work_size)
-    work_size: int
+    work: Tensor  # (parts, J·E + J)
 
 
 class ForwardRecord(NamedTuple):
@@ -51,16 +44,11 @@ class ForwardRecord(NamedTuple):
 
 
 class BackwardRecord(NamedTuple):
-    detach: int
-    wants_u: int
-    wants_weight: int
-    adds_weight: int  # add to `grad_weight` instead of writing it
-    earliest: int  # the first pass that `factors` holds
+    earliest: int  # the first pass that has a gradient
     grad: Tensor  # (B, J, E)
     terms: Tensor  # (blocks, passes, 2, J, E): the total that a pass starts from, and the gradient of its sums
     factors: Tensor  # (blocks, I, passes − earliest, 2, J): the gradient of a pass's logits, and its couplings
-    grad_u: Tensor  # (B, I, D)
-    grad_weight: Tensor  # (T, J, E, D), and if matrices are shared, one of those for each part
+    grad_votes: Tensor  # (I, B, J·E)
 
 
 @staged_kernel
@@ -74,17 +62,16 @@ def route(part: int, parts: int, stage: int, layer: Pointer, forward: Pointer) -
         return
     start, stop = partition(n.children, part, parts)
     if stage == 0:
-        load_children(layer, start, stop)
+        load_votes(layer, start, stop)
     size = n.parents * n.out_dim
-    couplings = at(vectors(n.work), part * n.work_size)
+    couplings = at(vectors(n.work), part * (size + n.parents))
     partial = at(vectors(n.partials), part * n.blocks * size)
     fill(partial, n.blocks * size, 0.0)
-    for first in range(start, stop, n.tile):
-        for block in range(n.blocks):
-            for i in range(first, min(first + n.tile, stop)):
-                votes = vote(layer, block, i, at(couplings, n.parents))
-                couple(layer, block, i, stage >> 1, votes, couplings)
-                add_scaled(at(partial, block * size), couplings, votes, n.parents, n.out_dim)
+    for block in range(n.blocks):
+        for i in range(start, stop):
+            votes = votes_of(layer, block, i)
+            couple(layer, block, i, stage >> 1, votes, couplings)
+            add_scaled(at(partial, block * size), couplings, votes, n.parents, n.out_dim)
 
 
 @subroutine
@@ -120,23 +107,41 @@ def route_backward(part: int, parts: int, stage: int, layer: Pointer, backward: 
     size = n.parents * n.out_dim
     partial = at(vectors(n.partials), part * n.blocks * size)
     if stage == 1:  # a pass's parents are in every later total, so the partial sum adds up over the passes
-        load_children(layer, start, stop)
+        load_votes(layer, start, stop)
         fill(partial, n.blocks * size, 0.0)
-    work = at(vectors(n.work), part * n.work_size)
-    for first in range(start, stop, n.tile):
-        last = min(first + n.tile, stop)
-        for block in range(n.blocks if current >= b.earliest else 0):
-            grad_sums = at(vectors(b.terms), ((block * n.passes + current) * 2 + 1) * size)
-            for i in range(first, last):
-                votes = vote(layer, block, i, work)
-                grad_logits = factors_of(layer, backward, block, i, current)
-                couplings = at(grad_logits, n.parents)
-                couple(layer, block, i, current, votes, couplings)
+    for block in range(n.blocks):
+        grad_sums = at(vectors(b.terms), ((block * n.passes + current) * 2 + 1) * size)
+        for i in range(start, stop):
+            votes, grad_logits = votes_of(layer, block, i), _factors_of(layer, backward, block, i, current)
+            couplings = at(grad_logits, n.parents)
+            couple(layer, block, i, current, votes, couplings)
+            if current > 0 or n.has_prior:
                 dot_rows(grad_logits, votes, grad_sums, n.parents, n.out_dim)
                 algebra.softmax_backward(grad_logits, couplings, n.parents)
+            if current > b.earliest:
                 add_scaled(at(partial, block * size), grad_logits, votes, n.parents, n.out_dim)
-        if current == 0 or b.detach:
-            finish_children(layer, backward, part, first, last)
+            else:
+                _finish_child(layer, backward, at(vectors(n.work), part * (size + n.parents)), block, i)
+
+
+@subroutine
+def _finish_child(layer: Pointer, backward: Pointer, work: Pointer, block: int, i: int) -> None:
+    """Write its votes' gradient: Σ couplings · grad_sums + grad_logits · total, over the passes."""
+    compile_as_written()
+    n, b = layer[0], backward[0]
+    size = n.parents * n.out_dim
+    terms = at(vectors(b.terms), ((block * n.passes + b.earliest) * 2 + 1) * size)  # the first total has no term
+    couplings, later = at(_factors_of(layer, backward, block, i, b.earliest), n.parents), n.passes - 1 - b.earliest
+    combine(work, couplings, at(couplings, n.parents), n.parents, terms, size, 2 * later, n.parents, n.out_dim)
+    target = at(b.grad_votes, block * n.block_step + i * n.child_step)
+    transpose(target, n.lane_step, numbers(work), VECTOR, size, LANES if n.folded else samples_of(layer, block)[1])
+
+
+@subroutine
+def _factors_of(layer: Pointer, backward: Pointer, block: int, i: int, current: int) -> Pointer:
+    n, b = layer[0], backward[0]
+    slot = (block * n.children + i) * (n.passes - b.earliest) + current - b.earliest
+    return at(vectors(b.factors), slot * 2 * n.parents)
 
 
 @subroutine
@@ -174,33 +179,24 @@ def samples_of(layer: Pointer, block: int) -> tuple[int, int]:
 
 
 @subroutine
-def load_children(layer: Pointer, start: int, stop: int) -> None:
+def load_votes(layer: Pointer, start: int, stop: int) -> None:
     """Put samples along the lanes. Lanes past the last sample get zeros."""
     compile_as_written()
     n = layer[0]
+    size = n.parents * n.out_dim
     for block in range(n.blocks):
         used = LANES if n.folded else samples_of(layer, block)[1]
-        lanes = at(vectors(n.lanes), block * n.children * n.in_dim)
         if used < LANES:
-            fill(at(lanes, start * n.in_dim), (stop - start) * n.in_dim, 0.0)
-        run = 1 if n.child_step != n.in_dim else max(1, stop - start)  # adjacent children move as one
-        for i in range(start, stop, run):
-            source = at(n.u, block * n.block_step + i * n.child_step)
-            transpose(numbers(at(lanes, i * n.in_dim)), VECTOR, source, n.lane_step, used, run * n.in_dim)
+            fill(votes_of(layer, block, start), (stop - start) * size, 0.0)
+        for i in range(start, stop):
+            source = at(n.votes, block * n.block_step + i * n.child_step)
+            transpose(numbers(votes_of(layer, block, i)), VECTOR, source, n.lane_step, used, size)
 
 
 @subroutine
-def vote(layer: Pointer, block: int, i: int, buffer: Pointer) -> Pointer:
-    """Child i's votes, (J, E), worked out in `buffer` unless they are at hand."""
-    compile_as_written()
+def votes_of(layer: Pointer, block: int, i: int) -> Pointer:
     n = layer[0]
-    child = at(vectors(n.lanes), (block * n.children + i) * n.in_dim)
-    if n.stored:
-        return child
-    size = n.parents * n.out_dim
-    matrix = at(n.weight, i % n.types * size * n.in_dim)
-    multiply(buffer, ONE, matrix, n.in_dim, ONE, child, size, n.in_dim, NO)
-    return buffer
+    return at(vectors(n.lanes), (block * n.children + i) * n.parents * n.out_dim)
 
 
 @subroutine

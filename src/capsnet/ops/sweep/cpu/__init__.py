@@ -1,0 +1,1 @@
+"""Sweeps on the CPU. Samples lie along the vector lanes, so a block of samples runs the arithmetic of one."""

@@ -1,0 +1,302 @@
+"""Writes the kernel of a sweep.
+
+    for each tile of children, whose matrices then stay in the second-level cache
+        for each block of samples, whose parents' tensors are first copied side by side
+            for each child, stage and parent: the stage's formulas, with the vote's components unrolled
+
+The work buffer holds vectors: first the child's own, then those kept for each parent, then the matrices' gradients.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from capsnet.ops.jit.assembly import LANES
+from capsnet.ops.jit.emitter import Array, Code, Index, Kernel, Value, Variable, total
+from capsnet.ops.sweep.cpu import products
+from capsnet.ops.sweep.cpu.products import WIDTH, Sizes
+from capsnet.ops.sweep.formula import REDUCED, VOTES, Formula, Output
+from capsnet.ops.sweep.schedule import Schedule, Time
+
+_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    "add": Value.__add__,
+    "subtract": Value.__sub__,
+    "multiply": Value.__mul__,
+    "reciprocal": lambda x: x.like(1) / x,
+    "sqrt": lambda x: x.call("sqrt"),
+    "exp": Value.exp,
+    "maximum": lambda x, y: x.call("maximum", y),
+    "at_least": lambda x, y: x.like(0).where(x < y, 1),
+    "detach": lambda x: x,
+}
+_AHEAD = 2  # children. No processor foresees reads that lie a whole batch apart
+_CHAINS = 2  # partial sums over a vote's components, so that each addition need not wait for the last
+
+
+class VoteGradient(NamedTuple):
+    """The gradient of the votes, and what to make of it."""
+
+    formula: Formula
+    wants_children: bool
+    wants_weight: bool
+    adds: bool  # add to the weight's gradient, instead of writing it
+
+
+class Compiled(NamedTuple):
+    run: Kernel
+    used: frozenset[int]  # the inputs that it reads
+    child_size: int  # numbers in the work buffer: in all,
+    parent_size: int  # for each parent,
+    pair_size: int  # and for each parent and each child of a tile
+
+
+class _Strided:
+    """An argument with the samples innermost. It is followed by the strides of its part, child, parent and component."""
+
+    def __init__(self, code: Code) -> None:
+        self.array = code.array()
+        self.array = self.array.at(code.part * code.integer())
+        self.strides = {axis: code.integer() for axis in "ije"}
+
+    def at(self, axes: str, **index: Index) -> Array:
+        place = self.array.at(index["b"]) if "b" in axes else self.array
+        for axis in (axis for axis in "ije" if axis in axes and axis in index):
+            place = place.at(self.strides[axis] * index[axis])
+        return place
+
+
+@cache
+def compile_sweep(sizes: Sizes, inputs: int, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> Compiled:
+    return _Writer(sizes, inputs, outputs, gradient).write()
+
+
+class _Writer:
+    def __init__(self, sizes: Sizes, inputs: int, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> None:
+        self.sizes, self.outputs, self.gradient = sizes, outputs, gradient
+        self.roots = [output.formula for output in outputs] + ([gradient.formula] if gradient else [])
+        self.schedule = Schedule(self.roots)
+        self.code = code = Code(sizes.dtype, WIDTH)
+        self.batch, self.children, self.types, self.parents, self.tile = (code.integer() for _ in range(5))
+        self.splits_batch, self.weight = code.integer(), code.array()
+        self.work, self.grad_weight = (code.array().at(code.part * code.integer(), step) for step in (WIDTH, 1))
+        self.u, self.grad_u = _Strided(code), _Strided(code)
+        self.inputs, self.results = [_Strided(code) for _ in range(inputs)], [_Strided(code) for _ in outputs]
+        self.index: dict[str, Index] = {}
+        self.values: dict[tuple[Formula, int | None], Value] = {}
+        self.running: dict[Formula, Variable] = {}
+        self.wants_children, self.wants_weight = gradient[1:3] if gradient else (False, False)
+        self._lay_out_work()
+
+    def _lay_out_work(self) -> None:
+        sizes, schedule = self.sizes, self.schedule
+        uses = {(x, time) for user, time in self._reads() for x in _read_by(user)}
+        self.vote_times = sorted(time for x, time in uses if x is VOTES)
+        self.copied = [x for x in schedule.formulas if x.operation == "input" and "e" in x.axes]
+        self.summed = [k for k, output in enumerate(self.outputs) if "e" in output.axes]
+        kept = {x for x, time in uses if x.operands and "j" in x.axes and schedule.times[x].stage < time.stage}
+        wide = [*self.copied, *self.summed, *[VOTES] * (len(self.vote_times) > 1)]
+        self.lengths = dict.fromkeys(wide, sizes.out_dim) | {x: 1 for x in schedule.formulas if x in kept}
+        self.by_parent, self.parent_size = _places(self.lengths)
+        child = {"child": sizes.in_dim, "grad child": sizes.in_dim, "grad vote": sizes.out_dim}
+        turned = {"turned": self.wants_weight * products.turned_size(sizes) // WIDTH}
+        self.own, self.own_size = _places(child | turned)
+        self.pair_size = self.wants_weight * sizes.out_dim * sizes.row_vectors * LANES
+
+    def _reads(self) -> Iterator[tuple[Formula, Time]]:
+        """Each formula that is read, with the time when it is."""
+        for x in self.schedule.formulas:
+            if "e" not in x.axes:
+                yield from ((operand, self.schedule.times[x]) for operand in x.operands)
+        yield from ((x, self.schedule.ready(x)) for x in self.roots)
+
+    def write(self) -> Compiled:
+        code = self.code
+        blocks, by_batch = (self.batch + (WIDTH - 1)) // WIDTH, self.splits_batch.like(0) < self.splits_batch
+        first_block, last_block = code.share(blocks)
+        start, stop = code.share(self.children)
+        start, stop = start.like(0).where(by_batch, start), self.children.where(by_batch, stop)
+        samples = first_block.where(by_batch, 0) * WIDTH, last_block.where(by_batch, blocks) * WIDTH
+        for first in code.loop(start, stop, self.tile):
+            last = (first + self.tile).at_most(stop)
+            if self.wants_weight:
+                for k in code.loop(0, (last - first) * self.parents * self.pair_size, LANES):
+                    self._matrix_sums(0, 0)[k] = code.constant(0, code.vector(LANES))
+            for self.index["b"] in code.loop(*samples, WIDTH):
+                self._start_block()
+                for self.index["i"] in code.loop(first, last):
+                    self.place_in_tile = self.index["i"] - first
+                    self._write_child()
+                self._end_block()
+            if self.wants_weight:
+                self._finish_matrices(first, last)
+        used = frozenset(int(x.number) for x in self.schedule.formulas if x.operation == "input")
+        return Compiled(code.compile(), used, self.own_size * WIDTH, self.parent_size * WIDTH, self.pair_size)
+
+    def _start_block(self) -> None:
+        for self.index["j"] in self.code.loop(0, self.parents):
+            sources = [(x, self.inputs[int(x.number)]) for x in self.copied]
+            for key, source in [*sources, *((k, self.results[k]) for k in self.summed)]:
+                for e in range(self.sizes.out_dim):
+                    self._slot(key)[e] = source.at("bje", **self.index, e=e)[0]
+
+    def _end_block(self) -> None:
+        for self.index["j"] in self.code.loop(0, self.parents):
+            for k in self.summed:
+                for e in range(self.sizes.out_dim):
+                    self.results[k].at("bje", **self.index, e=e)[0] = self._slot(k)[e]
+
+    def _write_child(self) -> None:
+        code, sizes, schedule = self.code, self.sizes, self.schedule
+        for d in range(sizes.in_dim):
+            self._slot("child")[d] = self.u.at("bie", **self.index, e=d)[0]
+            self._prefetch(self.u, "bie", e=d)
+            if self.wants_children:
+                self._slot("grad child")[d] = code.constant(0)
+                self._prefetch(self.grad_u, "bie", e=d)
+        if self.wants_weight:
+            products.turn_child(code, sizes, self._slot("child"), self._slot("turned"))
+        self.matrices, self.values = self.parents * (self.index["i"] % self.types), {}
+        phases = 1 + max(schedule.ready(x).phase for x in schedule.formulas)
+        for stage in range(schedule.stages):
+            self._start_stage(stage)
+            for self.index["j"] in code.loop(0, self.parents):
+                if stage == 0:
+                    self._prefetch_pair()
+                for phase in range(phases):
+                    self._write_phase(Time(stage, phase))
+            self.values = {key: value for key, value in self.values.items() if "j" not in key[0].axes and key[0].operands}
+            self.values |= {(x, None): running.value for x, running in self.running.items()}
+        for d in range(sizes.in_dim if self.wants_children else 0):
+            self.grad_u.at("bie", **self.index, e=d)[0] = self._slot("grad child")[d]
+
+    def _prefetch_pair(self) -> None:
+        inputs = [self.inputs[int(x.number)] for x in self.schedule.formulas if (x.operation, x.axes) == ("input", "bij")]
+        for array in [*inputs, *(self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij")]:
+            self._prefetch(array, "bij")
+        size = self.sizes.out_dim * self.sizes.in_dim
+        ahead = self._matrix().at(self.parents * size)
+        for k in range(0, size if self.sizes.diagonal == 1 else 0, 64 // self.sizes.dtype.itemsize):
+            ahead.prefetch(k)
+
+    def _prefetch(self, array: _Strided, axes: str, **index: Index) -> None:
+        array.at(axes, **self.index | index | {"i": self.index["i"] + _AHEAD}).prefetch(0)
+
+    def _start_stage(self, stage: int) -> None:
+        """Compute what is the same for all parents, and start the reductions over them."""
+        self.running = {}
+        for x, time in self.schedule.times.items():
+            if time.stage == stage and REDUCED.get(x.operation) == "j":
+                self.running[x] = Variable(self.code.constant(0 if x.operation == "sum_j" else -math.inf))
+            elif time.stage == stage and x.operands and "j" not in x.axes:
+                self._value(x)
+        for k, output in enumerate(self.outputs):
+            if "j" not in output.axes and self.schedule.ready(output.formula).stage == stage:
+                self._write_output(k, self._value(output.formula))
+
+    def _write_phase(self, now: Time) -> None:
+        self.now, self.values = now, {key: value for key, value in self.values.items() if key[1] is None}
+        formulas = [x for x, time in self.schedule.times.items() if time == now and x.operands and "e" not in x.axes]
+        outputs = [k for k, (x, axes, _) in enumerate(self.outputs) if "j" in axes and self.schedule.ready(x) == now]
+        for x in formulas:
+            if REDUCED.get(x.operation) == "j":
+                combine = Value.__add__ if x.operation == "sum_j" else Value.at_least
+                self.running[x].value = combine(self.running[x].value, self._value(x.operands[0]))
+            elif "j" in x.axes and x.operation != "sum_e":
+                self._keep(x, self._compute(x))
+        for k in outputs:
+            if k not in self.summed:
+                self._write_output(k, self._value(self.outputs[k].formula))
+        self._write_components([x for x in formulas if x.operation == "sum_e"], [k for k in outputs if k in self.summed])
+
+    def _write_components(self, sums: list[Formula], outputs: list[int]) -> None:
+        code, sizes, gradient = self.code, self.sizes, self.gradient
+        if gradient and self.schedule.ready(gradient.formula) != self.now:
+            gradient = None
+        chains = {x: [code.constant(-0.0)] * _CHAINS for x in sums}
+        is_sample = code.lanes_below(self.batch - self.index["b"])
+        for e in range(sizes.out_dim):
+            for x in sums:
+                chains[x][e % _CHAINS] += self._value(x.operands[0], e)
+            for k, term in [(k, self._value(self.outputs[k].formula, e)) for k in outputs]:
+                self._slot(k)[e] += term
+            if gradient:  # lanes past the batch may hold NaN, and the weight's gradient sums over the lanes
+                self._slot("grad vote")[e] = self._value(gradient.formula, e).where(is_sample, 0)
+        for x in sums:
+            self._keep(x, total(chains[x]))
+        if gradient and self.wants_children:
+            products.add_child_gradient(code, sizes, self._matrix(), self._slot("grad vote"), self._slot("grad child"))
+        if gradient and self.wants_weight:
+            matrix_sums = self._matrix_sums(self.place_in_tile, self.index["j"])
+            products.add_matrix_gradient(code, sizes, self._slot("turned"), self._slot("grad vote"), matrix_sums)
+
+    def _write_output(self, k: int, value: Value) -> None:
+        _, axes, reduction = self.outputs[k]
+        place = self.results[k].at(axes, **self.index)
+        place[0] = value if "i" in axes else place[0].at_least(value) if reduction == "max" else place[0] + value
+
+    def _finish_matrices(self, first: Value, last: Value) -> None:
+        assert self.gradient is not None
+        for i in self.code.loop(first, last):
+            for j in self.code.loop(0, self.parents):
+                target = self.grad_weight.at((i % self.types * self.parents + j) * (self.sizes.out_dim * self.sizes.in_dim))
+                products.finish_matrix_gradient(self.sizes, self._matrix_sums(i - first, j), target, self.gradient.adds)
+
+    def _value(self, x: Formula, e: int | None = None) -> Value:
+        e = e if "e" in x.axes else None
+        if (x, e) not in self.values:
+            if x is VOTES and self.now == self.vote_times[0]:
+                self._vote(e or 0)
+            elif x in self.by_parent:
+                return self._slot(x)[e or 0]
+            else:
+                self.values[x, e] = self._compute(x, e)
+        return self.values[x, e]
+
+    def _compute(self, x: Formula, e: int | None = None) -> Value:
+        if x.operation == "constant":
+            return self.code.constant(x.number)
+        if x.operation == "input":
+            place = self.inputs[int(x.number)].at(x.axes, **self.index)
+            return place[0] if "b" in x.axes else place.repeated(0)
+        if x.operation == "so_far":
+            return self.results[int(x.number)].at("bj", **self.index)[0] if e is None else self._slot(int(x.number))[e]
+        return _ELEMENTWISE[x.operation](*[self._value(operand, e) for operand in x.operands])
+
+    def _vote(self, first: int) -> None:
+        votes = products.votes_from(self.code, self.sizes, self._matrix(), self._slot("child"), first)
+        for e, vote in enumerate(votes, first):
+            self._keep(VOTES, vote, e)
+
+    def _keep(self, x: Formula, value: Value, e: int | None = None) -> None:
+        self.values[x, e] = value
+        if x in self.by_parent:
+            self._slot(x)[e or 0] = value
+
+    def _slot(self, key: object) -> Array:
+        if key in self.own:
+            return self.work.at(self.own[key])
+        return self.work.at(self.parents * self.by_parent[key] + self.own_size).at(self.index["j"] * self.lengths[key])
+
+    def _matrix(self) -> Array:
+        return self.weight.at((self.matrices + self.index["j"]) * (self.sizes.out_dim * self.sizes.in_dim))
+
+    def _matrix_sums(self, i: Index, j: Index) -> Array:
+        sums = self.work.at(self.parents * self.parent_size + self.own_size, step=1)
+        return sums.at((self.parents * i + j) * self.pair_size)
+
+
+def _read_by(x: Formula) -> Iterator[Formula]:
+    """What must be at hand to give x. Formulas that vary along the vote are worked out again wherever they are used."""
+    if "e" not in x.axes or x is VOTES:
+        yield x
+    else:
+        for operand in x.operands:
+            yield from _read_by(operand)
+
+
+def _places(sizes: dict[object, int]) -> tuple[dict[object, int], int]:
+    """Where each starts if they lie end to end, and their total size."""
+    *starts, end = accumulate(sizes.values(), initial=0)
+    return dict(zip(sizes, starts, strict=True)), end

@@ -1,0 +1,202 @@
+"""Formulas of the votes, and their evaluation in plain torch, which every kernel is tested against.
+
+A formula has a value at each index of its axes: b the sample, i the child, j the parent and e a vote's component.
+Tensors here have all four axes, with size 1 where they do not vary. Equal formulas are one object, so they are quick to
+compare, and what two of them share is computed once.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+AXES = "bije"
+REDUCED = {"sum_e": "e", "sum_j": "j", "max_j": "j"}
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    operation: str
+    operands: tuple["Formula", ...]
+    axes: str
+    number: float  # a constant's value, or the place of an input or an output in its list
+
+    def __add__(self, other: "Formula") -> "Formula":
+        return constant(2) * self if self is other else apply("add", self, other)
+
+    def __sub__(self, other: "Formula") -> "Formula":
+        return apply("subtract", self, other)
+
+    def __neg__(self) -> "Formula":
+        return constant(-1) * self
+
+    def __mul__(self, other: "Formula") -> "Formula":
+        """Factors that all of a vote's components share are multiplied first, so once and not E times."""
+        if "e" in other.axes and "e" not in self.axes and _is_scaled(other):
+            return (self * other.operands[0]) * other.operands[1]
+        if "e" in self.axes and "e" not in other.axes:
+            return other * self
+        if "e" in self.axes and (_is_scaled(self) or _is_scaled(other)):
+            scaled, rest = (self, other) if _is_scaled(self) else (other, self)
+            return scaled.operands[0] * (scaled.operands[1] * rest)
+        return apply("multiply", self, other)
+
+
+class Output(NamedTuple):
+    """A result of a sweep. If its axes lack i, the formula is summed over the children, or its maximum taken."""
+
+    formula: Formula
+    axes: str
+    reduction: Literal["sum", "max"] = "sum"
+
+
+class Moments(NamedTuple):
+    """Three results: the votes' total weight (B, J), their weighted mean, and their variance about it (B, J, E).
+
+    Both divide by the total weight plus `least`, so a parent with no weight has zeros.
+    """
+
+    weights: Formula
+    least: float
+
+
+class Layer(NamedTuple):
+    """What the votes come from."""
+
+    u: Tensor  # (B, I, D) as a back end has laid it out, perhaps with further samples after the batch
+    weight: Tensor  # (T, J, E, D), contiguous. Child i uses matrix i % T
+    batch: int
+    backend: str
+    diagonal: int = 1  # the blocks on each matrix's diagonal. The zeros between them get no gradient
+
+
+Program = tuple[Output, ...] | Moments
+
+_made = cache(Formula)
+VOTES = _made("votes", (), AXES, 0)
+
+
+def given(place: int, axes: str) -> Formula:
+    """The input tensor at this place."""
+    return _made("input", (), axes, place)
+
+
+def constant(number: float) -> Formula:
+    return _made("constant", (), "", number)
+
+
+def so_far(place: int, axes: str, after: Formula) -> Formula:
+    """In a kernel, the sum in the output at this place before the present child's term. It is read after `after`."""
+    return _made("so_far", (after,), axes, place)
+
+
+@cache
+def apply(operation: str, *operands: Formula) -> Formula:
+    return _made(operation, operands, union(x.axes for x in operands).replace(REDUCED.get(operation, "-"), ""), 0)
+
+
+def union(axes: Iterable[str]) -> str:
+    every = "".join(axes)
+    return "".join(axis for axis in AXES if axis in every)
+
+
+def axes_of(x: Tensor) -> str:
+    return _axes(x.shape)
+
+
+@cache
+def _axes(shape: torch.Size) -> str:
+    return "".join(axis for axis, size in zip(AXES, shape, strict=True) if size > 1)
+
+
+def _is_scaled(x: Formula) -> bool:
+    return x.operation == "multiply" and "e" not in x.operands[0].axes
+
+
+def softmax(logits: Formula, leaky: bool = False) -> Formula:
+    """Over the parents and, if leaky, a further one whose logit is zero."""
+    peak = apply("max_j", apply("detach", logits))
+    peak = apply("maximum", peak, constant(0)) if leaky else peak
+    odds = apply("exp", logits - peak)
+    mass = apply("sum_j", odds) + apply("exp", -peak) if leaky else apply("sum_j", odds)
+    return odds * apply("reciprocal", mass)
+
+
+def in_order(roots: Iterable[Formula]) -> list[Formula]:
+    """The roots and all their parts, each after its operands."""
+    found: dict[Formula, None] = {}
+
+    def visit(x: Formula) -> None:
+        if x not in found:
+            for operand in x.operands:
+                visit(operand)
+            found[x] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def replaced(root: Formula, replacements: dict[Formula, Formula]) -> Formula:
+    new = dict(replacements)
+    for x in in_order([root]):
+        if x not in new:
+            new[x] = apply(x.operation, *map(new.__getitem__, x.operands)) if x.operands else x
+    return new[root]
+
+
+@cache
+def renumbered(root: Formula, places: tuple[int, ...]) -> Formula:
+    """The same formula, with input k at places[k]."""
+    inputs = (x for x in in_order([root]) if x.operation == "input")
+    return replaced(root, {x: given(places[int(x.number)], x.axes) for x in inputs})
+
+
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "reciprocal": torch.reciprocal,
+    "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "maximum": lambda x, y: x.where(~(x < y) & ~y.isnan(), y),
+    "at_least": lambda x, y: (~(x < y)).to(x.dtype),
+    "detach": torch.detach,
+}
+
+
+def dense_votes(u: Tensor, weight: Tensor) -> Tensor:
+    """Every child's vote for every parent, (B, I, J, E). Child i uses matrix i % T."""
+    by_position = u.unflatten(1, (u.shape[1] // weight.shape[0], weight.shape[0]))
+    return torch.einsum("bptd,tjed->bptje", by_position, weight).flatten(1, 2)
+
+
+def evaluate(program: Program, votes: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The reference: the program's results, given every vote (B, I, J, E)."""
+
+    def spanning(x: Tensor, axes: str) -> Tensor:
+        return x.expand([full if axis in axes else -1 for axis, full in zip(AXES, votes.shape, strict=True)])
+
+    values: dict[Formula, Any] = {VOTES: votes}
+    for x in in_order([program.weights] if isinstance(program, Moments) else [output.formula for output in program]):
+        if x.operation in REDUCED:
+            axis, reduce = REDUCED[x.operation], torch.amax if x.operation == "max_j" else torch.sum
+            values[x] = reduce(spanning(values[x.operands[0]], axis), AXES.index(axis), keepdim=True)
+        elif x.operands:
+            values[x] = _ELEMENTWISE[x.operation](*[values[operand] for operand in x.operands])
+        elif x is not VOTES:
+            values[x] = inputs[int(x.number)] if x.operation == "input" else votes.new_full((1, 1, 1, 1), x.number)
+    if isinstance(program, Moments):
+        weights = spanning(values[program.weights], "bij")
+        mass = weights.sum(1, keepdim=True)
+        shares = weights / (mass + program.least)
+        mean = (shares * votes).sum(1, keepdim=True)
+        return mass, mean, (shares * (votes - mean).square()).sum(1, keepdim=True)
+    results = []
+    for formula, axes, reduction in program:
+        terms = spanning(values[formula], f"{axes}i")
+        results.append(terms if "i" in axes else (torch.amax if reduction == "max" else torch.sum)(terms, 1, True))
+    return tuple(results)

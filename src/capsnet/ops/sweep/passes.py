@@ -1,0 +1,77 @@
+"""A sweep's forward and backward pass, on either back end, with no autograd."""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from capsnet.ops.sweep.derivative import differentiate, split_factors
+from capsnet.ops.sweep.formula import VOTES, Formula, Layer, Moments, Output, Program, given, renumbered
+from capsnet.ops.sweep.schedule import as_outputs, joined_moments
+
+_MOST_KEPT = 2**22  # pairs of a child and a parent. Beyond it couplings are worked out again, so memory stays small
+
+
+class Term(NamedTuple):
+    """One sweep's part of the votes' gradient. The parts are added up before they meet the matrices, which they do once."""
+
+    formula: Formula
+    inputs: list[Tensor]
+
+
+@cache
+def kernels(backend: str) -> Any:
+    """The module `launch` of "cpu" or "triton". They load compilers, so they wait until they are needed."""
+    return import_module(f"{__package__}.{backend}.launch")
+
+
+def forward(layer: Layer, program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    outputs = as_outputs(program)
+    partials = kernels(layer.backend).sweep(layer, outputs, inputs)
+    if isinstance(program, Moments):
+        return joined_moments(partials[0], partials[1], partials[2], program.least)
+    return tuple(
+        x[0] if len(x) == 1 else x.amax(0) if output.reduction == "max" else x.sum(0)
+        for x, output in zip(partials, outputs, strict=True)
+    )
+
+
+def backward(
+    layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
+) -> tuple[list[Tensor | None], list[Term]]:
+    """The gradients of the inputs that are wanted, and the term for the votes if there is one."""
+    places, by_inputs, by_votes = differentiate(outputs, tuple(wanted))
+    operands, factors = [*inputs, *grads], tuple[Output, ...]()
+    if by_votes and by_inputs and layer.batch * layer.u.shape[1] * layer.weight.shape[1] <= _MOST_KEPT:
+        by_votes, factors = split_factors(by_votes, len(operands))
+    results = forward(layer, by_inputs + factors, operands) if by_inputs else ()
+    found = {place: grad.sum_to_size(inputs[place].shape) for place, grad in zip(places, results, strict=False)}
+    terms = [Term(by_votes, [*operands, *results[len(places) :]])] if by_votes else []
+    return [found.get(place) for place in range(len(inputs))], terms
+
+
+def vote_gradients(layer: Layer, terms: Sequence[Term], wanted: Sequence[bool]) -> list[Any]:
+    """The gradients of the children and the weight, each None unless it is wanted."""
+    if not (terms and any(wanted)):
+        return [None, None]
+    formulas, inputs = [], list[Tensor]()
+    for formula, own in terms:
+        formulas.append(renumbered(formula, tuple(range(len(inputs), len(inputs) + len(own)))))
+        inputs += own
+    return kernels(layer.backend).gradients(layer, reduce(Formula.__add__, formulas), inputs, wanted)
+
+
+def moments_as_sums(
+    program: Moments, inputs: Sequence[Tensor], results: Sequence[Tensor], grads: Sequence[Tensor]
+) -> tuple[tuple[Output, ...], list[Tensor], list[Tensor]]:
+    """Three plain sums with the same derivative as these moments, their inputs and their gradients."""
+    (mass, mean, variance), (grad_mass, grad_mean, grad_variance) = results, grads
+    scale = (mass + program.least).reciprocal_()
+    by_squares = grad_variance * scale
+    by_sum = grad_mean.addcmul(by_squares, mean, value=-2 * program.least).mul_(scale)
+    by_mass = grad_mass - (by_sum * mean).addcmul_(by_squares, variance).sum(3, keepdim=True)
+    weights, deviation = program.weights, VOTES - given(len(inputs), "bje")
+    sums = Output(weights, "bj"), Output(weights * VOTES, "bje"), Output(weights * deviation * deviation, "bje")
+    return sums, [*inputs, mean], [by_mass, by_sum, by_squares]
