@@ -12,12 +12,12 @@ from capsnet.models.small import Small, SmallOptions
 from capsnet.nn import CapsuleLinear, Convolution
 from capsnet.nn.stages import cell_means
 from capsnet.ops import Votes, squash
+from capsnet.ops.crf import refined_sum
 from capsnet.ops.routing.reference import couple
 from capsnet.routing import Routed
 from capsnet.routing.fixed import LearnedRouting
 from capsnet.routing.rule import LayerShape
 
-_MEAN_FIELD_STEPS = 3
 _LAYERS_IN_A_STAGE = 3
 
 
@@ -79,8 +79,9 @@ class ContextRouting(LearnedRouting):
         if self.compatibility is None:
             sums = votes.weighted_sum(couplings)
         else:
-            refined = mean_field(votes.dense().permute(2, 0, 3, 1), self.compatibility)  # (J, B, E, I)
-            sums = (refined * couplings.expand(votes.shape[:3]).permute(2, 0, 1).unsqueeze(2)).sum(3).transpose(0, 1)
+            between_classes = self.compatibility * (1 - torch.eye(votes.shape[2]).to(self.compatibility))
+            every = couplings.expand(votes.shape[:3])
+            sums = refined_sum(votes.children, votes.weight, every, between_classes, votes.backend)
         return Routed(squash(sums if self.bias is None else sums + self.bias), [couplings])
 
     def _starting_logits(self, children: Tensor) -> Tensor:
@@ -90,15 +91,6 @@ class ContextRouting(LearnedRouting):
         statistic = mean / ((children - mean.unsqueeze(-1)).square().mean(-1) + 1e-6).sqrt()
         logits = self.start(statistic.unflatten(1, (*self.grid, -1)).movedim(-1, 1))
         return logits.flatten(2).mT.unflatten(2, (self.options.primary_types, -1)).flatten(1, 2)
-
-
-def mean_field(votes: Tensor, compatibility: Tensor) -> Tensor:
-    """A dense CRF over the classes, for each number of each child's votes. The classes are the first axis."""
-    between_classes = compatibility * (1 - torch.eye(len(compatibility)).to(compatibility))
-    unary = refined = votes.flatten(1)
-    for _ in range(_MEAN_FIELD_STEPS):
-        refined = torch.addmm(unary, between_classes, refined.softmax(0), alpha=-1)
-    return refined.unflatten(1, votes.shape[1:])
 
 
 class Correlation(torch.nn.Module):

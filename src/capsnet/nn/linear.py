@@ -13,6 +13,7 @@ from capsnet.nn.checks import check_counts
 from capsnet.nn.tracing import Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_backend, describe
+from capsnet.ops.routing.votes import acting_on_rows
 from capsnet.routing import LayerShape, Routing
 from capsnet.routing.registry import create_routing
 from capsnet.routing.vectors import direction
@@ -119,7 +120,7 @@ class CapsuleLinear(torch.nn.Module):
         return Trace(votes.dense(), couplings, parents, parents if poses is None else poses)
 
     def _matrices(self) -> Tensor:
-        return _acting_on_rows(self.weight) if self.matrix_poses else self.weight
+        return acting_on_rows(self.weight) if self.matrix_poses else self.weight
 
     def _votes(self, u: Tensor, mask: Tensor | None) -> Votes:
         children, width = self.shape[:2]
@@ -128,14 +129,9 @@ class CapsuleLinear(torch.nn.Module):
                 f"This layer needs children (B, I, D) = B×{children or 'I'}×{width}, and got {describe(u)}. "
                 "Match in_capsules and in_dim to the layer before it."
             )
-        return Votes(
-            u,
-            self._matrices(),
-            blocks=self.weight.shape[2] if self.matrix_poses else 1,
-            mask=mask,
-            shared=self.shared,
-            per_position=self.shape.per_position,
-            backend=self.backend,
+        create = Votes.of_matrix_poses if self.matrix_poses else Votes
+        return create(
+            u, self.weight, mask=mask, shared=self.shared, per_position=self.shape.per_position, backend=self.backend
         )
 
     def extra_repr(self) -> str:
@@ -157,12 +153,6 @@ def _square_sides(in_dim: int, out_dim: int) -> tuple[int, int]:
     if not side**2 == in_dim == out_dim:
         raise CapsnetError(f"Matrix poses need one square width, such as 16 and 16, and have {in_dim} and {out_dim}.")
     return side, side
-
-
-def _acting_on_rows(weight: Tensor) -> Tensor:
-    """(T, J, n, n) as the (T, J, n², n²) that takes a flattened pose to pose @ weight."""
-    identity = torch.eye(weight.shape[2], dtype=weight.dtype, device=weight.device)
-    return (identity[:, None, :, None] * weight.mT[:, :, None, :, None, :]).flatten(4).flatten(2, 3)
 
 
 def _rule(routing: str | Routing, options: dict[str, object]) -> Routing:

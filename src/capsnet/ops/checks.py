@@ -99,3 +99,12 @@ def check_compatible(name: str, value: Tensor, other_is: str, other: Tensor, *, 
         raise CapsnetError(
             f"The {name} is {value.dtype} and {other_is} {other.dtype}. Convert one with .to(), or use torch.autocast."
         )
+
+
+def broadcastable(name: str, value: Tensor, axes: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`value` with three axes, in this dtype."""
+    if isinstance(value, Tensor) and value.ndim <= 3:
+        padded = value if value.ndim == 3 else value[(None,) * (3 - value.ndim)]
+        if all(size == full or size == 1 for size, full in zip(padded.shape, shape, strict=True)):
+            return padded if padded.dtype == dtype else padded.to(dtype)
+    raise CapsnetError(f"The {name} must broadcast to ({axes}) = {format_shape(shape)}, and are {describe(value)}.")

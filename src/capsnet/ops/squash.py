@@ -1,4 +1,4 @@
-"""The capsule non-linearity."""
+"""The capsule non-linearity, and a capsule's direction and length."""
 
 import torch
 from torch import Tensor
@@ -25,10 +25,23 @@ def squash(s: Tensor) -> Tensor:
     if not isinstance(s, Tensor) or not s.is_floating_point() or s.ndim == 0 or s.shape[-1] == 0:
         raise CapsnetError(f"squash needs floating-point capsules along the last axis, and got {describe(s)}.")
     if not _prefers_kernels(s):
-        return reference(s)
-    from capsnet.ops.squash_kernels import FusedSquash
+        return _squash(s)
+    from capsnet.ops import capsule_kernels as kernels
 
-    return FusedSquash.apply(s.to(torch.promote_types(s.dtype, torch.float32)), reference).to(s.dtype)
+    return kernels.OnCapsules.apply(kernels.squash, lambda s: (_squash(s),), widened(s))[0].to(s.dtype)
+
+
+def polar(s: Tensor) -> tuple[Tensor, Tensor]:
+    """Each capsule's direction (..., D) and length (..., 1), in float32 or wider. Their derivatives are finite at zero."""
+    if not _prefers_kernels(s):
+        return _polar(widened(s))
+    from capsnet.ops import capsule_kernels as kernels
+
+    return kernels.OnCapsules.apply(kernels.polar, _polar, widened(s))
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _prefers_kernels(s: Tensor) -> bool:
@@ -37,8 +50,13 @@ def _prefers_kernels(s: Tensor) -> bool:
     return s.numel() >= _FEWEST and s.shape[-1] <= _WIDEST
 
 
-def reference(s: Tensor) -> Tensor:
-    wide = s.to(torch.promote_types(s.dtype, torch.float32))
+def _polar(s: Tensor) -> tuple[Tensor, Tensor]:
+    lengths = (s.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+    return s / lengths, lengths
+
+
+def _squash(s: Tensor) -> Tensor:
+    wide = widened(s)
     # The result is the same for any shrink. This one keeps the squares from overflowing.
     shrink = wide.detach().abs().amax(-1, keepdim=True).clamp(min=1).reciprocal()
     wide = wide * shrink

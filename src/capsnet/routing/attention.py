@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from capsnet.ops import Votes
+from capsnet.ops.squash import polar
 from capsnet.routing.rule import PARENT, LayerShape, Routed, Routing
-from capsnet.routing.vectors import direction, length, widened
 
 
 def exponential_squash(s: Tensor) -> Tensor:
     """Shrink each capsule to the length 1 − exp(−|s|), which, unlike the 2017 squash, is not flat at zero."""
-    return (-torch.expm1(-length(s)).unsqueeze(-1) * direction(widened(s))).to(s.dtype)
+    direction, length = polar(s)
+    return (-torch.expm1(-length) * direction).to(s.dtype)
 
 
 class AttentionRouting(Routing):

@@ -5,7 +5,7 @@ from torch.nn.functional import logsigmoid
 
 from capsnet.ops import Votes
 from capsnet.routing.rule import CHILD, LayerShape, Routed, Routing
-from capsnet.routing.vectors import child_mask, direction, length
+from capsnet.routing.vectors import child_mask, direction, direction_and_length
 
 _TINY = 1e-8
 _VARIANCE_FLOOR = 1e-4
@@ -29,8 +29,8 @@ class EMRouting(Routing):
 
     def route(self, votes: Votes) -> Routed:
         present, dtype = child_mask(votes), votes.weight.dtype
-        activations = length(votes.children).unsqueeze(-1) * present
-        votes = votes.of(direction(votes.children))
+        poses, lengths = votes.each_child(direction_and_length)
+        votes, activations = votes.of(poses), lengths * present
         couplings = [votes.share_out(torch.zeros_like(present)) * present / votes.shape[2]]
         mass_scale = _USUAL_MASS / couplings[0].sum(CHILD).clamp(min=_TINY)
         for done in range(1, self.iterations + 1):

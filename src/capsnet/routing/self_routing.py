@@ -4,7 +4,7 @@ import torch
 
 from capsnet.ops import Votes
 from capsnet.routing.rule import CHILD, PARENT, LayerShape, Routed, Routing
-from capsnet.routing.vectors import child_mask, direction, length
+from capsnet.routing.vectors import child_mask, direction, direction_and_length
 
 _TINY = 1e-8
 
@@ -23,10 +23,11 @@ class SelfRouting(Routing):
         return 1.0  # a pose is a mean of votes
 
     def route(self, votes: Votes) -> Routed:
-        by_position = direction(votes.children).unflatten(1, (-1, len(self.chooser)))
+        directions, lengths = votes.each_child(direction_and_length)
+        by_position = directions.unflatten(1, (-1, len(self.chooser)))
         logits = torch.einsum("bptd,tjd->bptj", by_position, self.chooser) + self.offsets
         couplings = logits.flatten(1, 2).softmax(PARENT)
-        activations = length(votes.children).unsqueeze(-1) * child_mask(votes)
+        activations = lengths * child_mask(votes)
         mass = (couplings * activations).sum(CHILD).unsqueeze(-1)
         # A child is its activation × its pose, so its vote is already weighted by the activation.
         poses = (votes.weighted_sum(couplings) / (mass + _TINY)).to(votes.weight.dtype)

@@ -1,21 +1,18 @@
 """The sizes of one convolution, and the layout and memory of its results."""
 
 import math
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from capsnet.ops.jit.buffers import recycled
+
 Sizes = tuple[int, ...]
 Gradients = tuple[Tensor | None, Tensor | None]  # of the input and of the weight, each only if it is wanted
 
-# The C library reuses smaller blocks by itself. These it gives back to the system, and touching fresh pages can take
-# longer than the convolution. A training step needs two: a result, and the gradient that has its size.
-_RECYCLED_BYTES = range(2**25, 2**28 + 1)
-_idle: deque[Tensor] = deque(maxlen=2)
+_LEAST_RECYCLED = 2**25  # bytes. Touching so many fresh pages can take longer than the convolution
 
 
 class Shape(NamedTuple):
@@ -82,16 +79,7 @@ def with_strides(x: Tensor, strides: Sizes) -> Tensor:
 
 
 def _empty(size: Sequence[int], strides: Sizes, dtype: torch.dtype) -> Tensor:
-    count = math.prod(size) * dtype.itemsize
-    if count not in _RECYCLED_BYTES or torch.are_deterministic_algorithms_enabled():  # which fills fresh memory
+    if math.prod(size) * dtype.itemsize < _LEAST_RECYCLED:
         return torch.empty_strided(size, strides, dtype=dtype, device="cpu")
-    try:
-        block = _idle.pop()
-    except IndexError:
-        block = torch.empty(0, device="cpu")
-    if block.nbytes != count:
-        block = torch.empty(count, dtype=torch.uint8, device="cpu")
-    # Only the result's storage holds this array, so the block is idle again just when nothing can reach its numbers.
-    array = block.numpy()
-    weakref.finalize(array, _idle.append, block)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(array).untyped_storage(), 0, size, strides)
+    result = recycled(size, dtype)
+    return result.set_(result.untyped_storage(), 0, size, strides)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,11 @@ from torch import Tensor
 
 _MOST_BYTES_KEPT = 2**28  # by one name
 _thread = threading.local()  # its `buffers` map a name and a dtype to a buffer and its latest view
+
+_RECYCLED_BYTES = range(2**20, 2**28 + 1)  # the C library reuses smaller blocks by itself
+_MOST_IDLE_BYTES, _MOST_IDLE = 2**29, 64
+_idle: list[Tensor] = []  # the oldest first
+_lock = threading.Lock()  # for taking blocks out. Appending needs none
 
 
 def scratch(name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -30,3 +36,22 @@ def scratch(name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32)
     if torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory():
         view.fill_(math.nan)
     return view
+
+
+def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty` on the CPU, but in the memory of a dropped tensor of this size, if there is one.
+
+    It lasts as long as any other tensor, but cannot grow with `resize_`.
+    """
+    count = math.prod(shape) * dtype.itemsize
+    if count not in _RECYCLED_BYTES or torch.are_deterministic_algorithms_enabled():  # which fills fresh memory
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    with _lock:
+        place = next((k for k in reversed(range(len(_idle))) if _idle[k].nbytes == count), None)
+        block = torch.empty(count, dtype=torch.uint8, device="cpu") if place is None else _idle.pop(place)
+        while len(_idle) > _MOST_IDLE or sum(x.nbytes for x in _idle) > _MOST_IDLE_BYTES:
+            del _idle[0]
+    # Only the result's storage holds this array, so the block is idle again just when nothing can reach its numbers.
+    array = block.numpy()
+    weakref.finalize(array, _idle.append, block)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(array).untyped_storage(), 0, shape)

@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from capsnet.ops.jit import threads
 from capsnet.ops.jit.assembly import compile_assembly
@@ -237,7 +236,7 @@ class Code:
         def launch(parts: int, *arguments: Any) -> None:
             if len(arguments) != count:
                 raise TypeError(f"This kernel takes {count} arguments, and was given {len(arguments)}.")
-            words = array("q", [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
+            words = array("q", [x if isinstance(x, int) else x.data_ptr() for x in arguments])
             threads.run_parts(address, parts, [words.buffer_info()[0]])
 
         return launch

@@ -176,5 +176,5 @@ def _factored_gradients(grad: Tensor, call: Call, wanted: list[bool]) -> list[Te
     return [next(grads) if wants else None for wants in wanted]
 
 
-_cpu_routing = _define("cpu", ["cpu"], ["state", "votes"])
+_cpu_routing = _define("cpu", ["cpu"], ["state", "kept"])
 _triton_routing = _define("triton", ["cuda", "cpu"], ["sums", "totals", "log_norms"], ", bool exact")

@@ -18,64 +18,64 @@ _FEWEST_VOTES = 2**17  # below it, kernels would not repay the second that compi
 _WIDE = 64  # multiply-adds for each vote, counting what empty lanes waste. Beyond it, small votes are better stored
 
 
-def sweep_backend(u: Tensor, weight: Tensor, blocks: int) -> str | None:
+def sweep_backend(u: Tensor, weight: Tensor) -> str | None:
     """The back end whose sweeps suit this layer, if one does. It depends on shapes, dtypes and devices alone."""
     if torch.compiler.is_compiling() or is_transformed() or forward_ad._current_level >= 0:
         return None
-    batch, children, in_dim = u.shape
+    (batch, children, in_dim), (_, parents, rows, columns) = u.shape, weight.shape
     is_plain = type(u) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
-    if not is_plain or batch * children * weight.shape[1] * weight.shape[2] < _FEWEST_VOTES:
+    if not is_plain or batch * children * parents * rows * in_dim // columns < _FEWEST_VOTES:
         return None
     if why_no_cpu_kernels(u) or torch.promote_types(u.dtype, weight.dtype) not in (torch.float32, torch.float64):
         return None
-    is_wide = in_dim // blocks * max(batch, 16) > _WIDE * batch
+    is_wide = columns * max(batch, 16) > _WIDE * batch
     return None if is_wide and votes_are_small(u, weight) else "cpu"
 
 
 class FusedSums:
     """Tensors for each parent are (B, J, E). Those that it returns may have any strides."""
 
-    def __init__(self, u: Tensor, weight: Tensor, backend: str, blocks: int) -> None:
-        self.sweeps = Sweeps(u, weight, backend, blocks)
+    def __init__(self, u: Tensor, weight: Tensor, backend: str) -> None:
+        self.sweeps = Sweeps(u, weight, backend)
         self.contiguous = passes.kernels(backend).contiguous
 
     def agreement(self, parents: Tensor) -> Pairwise:
-        return Pairwise(self.sweeps, apply("sum_e", VOTES * given(0, "bje")), (parents.unsqueeze(1),))
+        return Pairwise(self.sweeps, apply("sum_e", VOTES * given(0, "bje")), (parents,))
 
     def squared_distances(self, centres: Tensor, factors: Tensor | None) -> Pairwise:
         distance = VOTES - given(0, "bje")
         if factors is None:
-            return Pairwise(self.sweeps, apply("sum_e", distance * distance), (centres.unsqueeze(1),))
+            return Pairwise(self.sweeps, apply("sum_e", distance * distance), (centres,))
         terms = given(1, "bje") * (distance * distance)
-        return Pairwise(self.sweeps, apply("sum_e", terms), (centres.unsqueeze(1), factors.unsqueeze(1)))
+        return Pairwise(self.sweeps, apply("sum_e", terms), (centres, factors))
 
     def weighted_sum(self, couplings: Operand) -> Tensor:
         if isinstance(couplings, ChildSoftmax):
             sums, mass = self.sum_and_count(couplings.odds, couplings.odds)
             return sums / mass.unsqueeze(-1)
         couplings = Pairwise.of(self.sweeps, couplings)
-        return self.sweeps((Output(couplings.formula * VOTES, "bje"),), couplings.inputs)[0].squeeze(1)
+        return self.sweeps((Output(couplings.formula * VOTES, "bje"),), couplings.inputs)[0]
 
     def sum_and_count(self, couplings: Operand, counts: Operand) -> tuple[Tensor, Tensor]:
         weights, counted, inputs = Pairwise.of(self.sweeps, couplings).joined(counts)
         sums, count = self.sweeps((Output(weights * VOTES, "bje"), Output(counted, "bj")), inputs)
-        return sums.squeeze(1), count.squeeze((1, 3))
+        return sums, count.squeeze(1)
 
     def spread(self, centres: Tensor, couplings: Operand) -> Tensor:
         couplings = Pairwise.of(self.sweeps, couplings)
         distance = VOTES - given(len(couplings.inputs), "bje")
         outputs = (Output(couplings.formula * distance * distance, "bje"),)
-        return self.sweeps(outputs, (*couplings.inputs, centres.unsqueeze(1)))[0].squeeze(1)
+        return self.sweeps(outputs, (*couplings.inputs, centres))[0]
 
     def moments(self, weights: Operand, least: float) -> tuple[Tensor, Tensor, Tensor]:
         weights = Pairwise.of(self.sweeps, weights)
         mass, mean, variance = self.sweeps(Moments(weights.formula, least), weights.inputs)
-        return mass.squeeze((1, 3)), mean.squeeze(1), variance.squeeze(1)
+        return mass.squeeze(1), mean, variance
 
     def stored(self, value: Pairwise | Tensor) -> Tensor:
         """As a contiguous tensor."""
         if isinstance(value, Pairwise):
-            value = self.sweeps((Output(value.formula, "bij"),), value.inputs)[0].squeeze(3)
+            value = self.sweeps((Output(value.formula, "bij"),), value.inputs)[0]
         return Contiguous.apply(value, self.contiguous)
 
 

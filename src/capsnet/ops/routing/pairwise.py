@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.ops.checks import describe
-from capsnet.ops.sweep.formula import Formula, Output, apply, axes_of, constant, given, renumbered, softmax
+from capsnet.ops.checks import broadcastable
+from capsnet.ops.sweep.formula import Formula, Output, apply, constant, given, given_like, renumbered, softmax
 from capsnet.ops.sweep.function import Sweeps
 
 Inputs = tuple[Tensor, ...]
@@ -26,14 +26,13 @@ class Pairwise:
     def of(cls, sweeps: Sweeps, value: Operand) -> "Pairwise":
         if isinstance(value, Pairwise):
             return value
-        like, shape = sweeps.weight, sweeps.shape
-        # A number is an input too, so that one which changes from step to step compiles nothing new.
-        tensor = _number(value, like.dtype, like.device) if isinstance(value, (int, float)) else value
-        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False) if isinstance(tensor, Tensor) else None
-        if sizes is None or tensor.ndim > 3 or any(size not in (1, full) for size, full in sizes):
-            raise CapsnetError(f"A fused pass needs tensors that broadcast to (B, I, J) = {shape}, not {describe(value)}.")
-        tensor = tensor.to(like.device, like.dtype).view(*[1] * (3 - tensor.ndim), *tensor.shape, 1)
-        return cls(sweeps, given(0, axes_of(tensor)), (tensor,))
+        like = sweeps.weight
+        if isinstance(value, (int, float)):  # an input too, so that one which changes between steps compiles nothing new
+            return cls(sweeps, given(0, ""), (_number(value, like.dtype, like.device),))
+        tensor = broadcastable("logits and couplings", value, "B, I, J", sweeps.shape, like.dtype)
+        if 0 in tensor.stride() and not tensor.requires_grad:  # it was expanded, and need not be read in full
+            tensor = tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
+        return cls(sweeps, given_like(0, tensor.shape), (tensor if tensor.device == like.device else tensor.to(like.device),))
 
     def joined(self, other: Operand) -> tuple[Formula, Formula, Inputs]:
         """Both formulas, over one list of inputs."""
@@ -107,14 +106,14 @@ class Pairwise:
         peak = apply("detach", apply("max_j", self.formula))
         outputs = Output(peak, "bi"), Output(apply("sum_j", apply("exp", self.formula - peak)), "bi")
         peaks, masses = self.sweeps(outputs, self.inputs)
-        return (peaks + masses.log()).squeeze(3 if keepdim else (2, 3))
+        return peaks + masses.log() if keepdim else (peaks + masses.log()).squeeze(2)
 
     def sum(self, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
         """A tensor. This takes a sweep of its own."""
         summed = {_axis(one) for one in (dim if isinstance(dim, tuple) else (dim,))}
         formula = apply("sum_j", self.formula) if "j" in summed else self.formula
         axes = "".join(axis for axis in "bij" if axis not in summed)
-        sums = self.sweeps((Output(formula, axes),), self.inputs)[0].squeeze(3)
+        sums = self.sweeps((Output(formula, axes),), self.inputs)[0]
         return sums if keepdim else sums.squeeze(dim)
 
     def __getattr__(self, name: str) -> Any:
@@ -127,7 +126,7 @@ class ChildSoftmax(Pairwise):
     def __init__(self, logits: Pairwise) -> None:
         self.sweeps = logits.sweeps
         with torch.no_grad():
-            peaks = logits.sweeps((Output(logits.formula, "bj", "max"),), logits.inputs)[0].squeeze(3)
+            peaks = logits.sweeps((Output(logits.formula, "bj", "max"),), logits.inputs)[0]
         self.odds = (logits - peaks).exp()
 
     @cached_property
@@ -147,4 +146,4 @@ def _axis(dim: int) -> str:
 @lru_cache(maxsize=256)
 def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # an inference tensor could not be saved by later calls
-        return torch.full((), value, dtype=dtype, device=device)
+        return torch.full((1, 1, 1), value, dtype=dtype, device=device)

@@ -1,13 +1,14 @@
 """The votes of a layer, as an object that need not store them."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError, format_shape
-from capsnet.ops.checks import check_backend, check_votes, describe, without_autocast
+from capsnet.ops.checks import broadcastable, check_backend, check_votes, without_autocast
 from capsnet.ops.operators import is_exporting
 from capsnet.ops.routing.contraction import COUPLINGS, PARENTS, contract
 from capsnet.ops.routing.distances import DistanceSum
@@ -62,9 +63,17 @@ class Votes:
         self.backend = backend
         self._dtype = torch.promote_types(children.dtype, weight.dtype)  # they differ under autocast
         self._parents_shape = children.shape[0], *weight.shape[1:3]
+        self._block: Tensor | None = None  # the one on each matrix's diagonal, if they are all the same
         self._is_fused = False
         self._stored: dict[bool, Tensor] = {}  # these two by whether gradients are recorded
         self._kernels: dict[bool, FusedSums | None] = {}
+
+    @classmethod
+    def of_matrix_poses(cls, children: Tensor, weight: Tensor, **options: Any) -> Self:
+        """Each child is a flattened square matrix, and its vote is that matrix @ weight[i, j], with weight (I, J, n, n)."""
+        votes = cls(children, acting_on_rows(weight), blocks=weight.shape[2], **options)
+        votes._block = weight.mT
+        return votes
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -92,6 +101,13 @@ class Votes:
         votes.children, votes.weight = children.to(votes._dtype), self.weight.to(votes._dtype)
         votes._stored, votes._kernels = {}, {}
         return votes
+
+    def each_child(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """`function(children)`, for one that takes each child by itself to tensors (B, I, n).
+
+        In a local layer it sees a child once, however many windows hold it.
+        """
+        return function(self.children)
 
     def weighted_sum(self, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · û[b, i, j], as (B, J, E), for couplings that broadcast to (B, I, J)."""
@@ -175,8 +191,9 @@ class Votes:
             return None
         recording = torch.is_grad_enabled()
         if recording not in self._kernels:
-            backend = sweep_backend(self.children, self.weight, self.blocks)
-            self._kernels[recording] = FusedSums(*self._operands(), backend, self.blocks) if backend else None
+            u, weight = self.children, self.weight if self._block is None else self._block
+            backend = sweep_backend(u, weight)
+            self._kernels[recording] = FusedSums(u.to(self._dtype), weight.to(self._dtype), backend) if backend else None
         return self._kernels[recording]
 
     def _linear_sums(self) -> FusedSums | None:
@@ -206,15 +223,14 @@ class Votes:
         return by_child.unflatten(1, (by_child.shape[1] // types, types))
 
     def _by_pair(self, name: str, value: Any) -> Any:
-        return value if isinstance(value, Pairwise) else self._broadcastable(name, value, "B, I, J", self.shape[:3])
+        return value if isinstance(value, Pairwise) else broadcastable(name, value, "B, I, J", self.shape[:3], self._dtype)
 
     def _by_parent(self, name: str, value: Tensor) -> Tensor:
-        return self._broadcastable(name, value, "B, J, E", self._parents_shape).expand(self._parents_shape)
+        value = broadcastable(name, value, "B, J, E", self._parents_shape, self._dtype)
+        return value if value.shape == self._parents_shape else value.expand(self._parents_shape)
 
-    def _broadcastable(self, name: str, value: Tensor, axes: str, shape: tuple[int, ...]) -> Tensor:
-        """`value` with three axes, in the votes' dtype."""
-        if isinstance(value, Tensor) and value.ndim <= 3:
-            padded = value if value.ndim == 3 else value[(None,) * (3 - value.ndim)]
-            if all(size == full or size == 1 for size, full in zip(padded.shape, shape, strict=True)):
-                return padded.to(self._dtype)
-        raise CapsnetError(f"The {name} must broadcast to ({axes}) = {format_shape(shape)}, and are {describe(value)}.")
+
+def acting_on_rows(weight: Tensor) -> Tensor:
+    """(T, J, n, n) as the (T, J, n², n²) that takes a flattened pose to pose @ weight."""
+    identity = torch.eye(weight.shape[2], dtype=weight.dtype, device=weight.device)
+    return (identity[:, None, :, None] * weight.mT[:, :, None, :, None, :]).flatten(4).flatten(2, 3)

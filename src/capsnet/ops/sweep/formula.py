@@ -1,13 +1,13 @@
 """Formulas of the votes, and their evaluation in plain torch, which every kernel is tested against.
 
 A formula has a value at each index of its axes: b the sample, i the child, j the parent and e a vote's component.
-Tensors here have all four axes, with size 1 where they do not vary. Equal formulas are one object, so they are quick to
+Tensors here are (B, J, E) if they have components, and else (B, I, J), with size 1 where they do not vary. Equal formulas are one object, so they are quick to
 compare, and what two of them share is computed once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -66,11 +66,14 @@ class Moments(NamedTuple):
 class Layer(NamedTuple):
     """What the votes come from."""
 
-    u: Tensor  # (B, I, D) as a back end has laid it out, perhaps with further samples after the batch
-    weight: Tensor  # (T, J, E, D), contiguous. Child i uses matrix i % T
-    batch: int
+    u: Tensor  # (B, I, D), as the back end has laid it out
+    weight: Tensor  # (T, J, E / repeats, D / repeats), contiguous. Child i uses matrix i % T
     backend: str
-    diagonal: int = 1  # the blocks on each matrix's diagonal. The zeros between them get no gradient
+
+    @property
+    def repeats(self) -> int:
+        """A child may be several vectors side by side, as a matrix pose is. The matrix then acts on each."""
+        return self.u.shape[2] // self.weight.shape[3]
 
 
 Program = tuple[Output, ...] | Moments
@@ -103,13 +106,20 @@ def union(axes: Iterable[str]) -> str:
     return "".join(axis for axis in AXES if axis in every)
 
 
-def axes_of(x: Tensor) -> str:
-    return _axes(x.shape)
+def dims(axes: str) -> str:
+    """The three axes of the tensor that holds a formula's values."""
+    return "bje" if "e" in axes else "bij"
 
 
-@cache
-def _axes(shape: torch.Size) -> str:
-    return "".join(axis for axis, size in zip(AXES, shape, strict=True) if size > 1)
+def shape_of(axes: str, lengths: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the tensor with these axes, given (B, I, J, E)."""
+    return tuple(lengths[AXES.index(axis)] if axis in axes else 1 for axis in dims(axes))
+
+
+@lru_cache(maxsize=1024)
+def given_like(place: int, shape: tuple[int, ...]) -> Formula:
+    """The input (B, I, J) at this place, along the axes that it has."""
+    return given(place, "".join(axis for axis, size in zip("bij", shape, strict=True) if size > 1))
 
 
 def _is_scaled(x: Formula) -> bool:
@@ -187,16 +197,23 @@ def evaluate(program: Program, votes: Tensor, inputs: Sequence[Tensor]) -> tuple
             values[x] = reduce(spanning(values[x.operands[0]], axis), AXES.index(axis), keepdim=True)
         elif x.operands:
             values[x] = _ELEMENTWISE[x.operation](*[values[operand] for operand in x.operands])
+        elif x.operation == "constant":
+            values[x] = votes.new_full((1, 1, 1, 1), x.number)
         elif x is not VOTES:
-            values[x] = inputs[int(x.number)] if x.operation == "input" else votes.new_full((1, 1, 1, 1), x.number)
+            values[x] = inputs[int(x.number)].unsqueeze(_missing(x.axes))
     if isinstance(program, Moments):
         weights = spanning(values[program.weights], "bij")
         mass = weights.sum(1, keepdim=True)
         shares = weights / (mass + program.least)
         mean = (shares * votes).sum(1, keepdim=True)
-        return mass, mean, (shares * (votes - mean).square()).sum(1, keepdim=True)
+        return mass.squeeze(3), mean.squeeze(1), (shares * (votes - mean).square()).sum(1)
     results = []
     for formula, axes, reduction in program:
         terms = spanning(values[formula], f"{axes}i")
-        results.append(terms if "i" in axes else (torch.amax if reduction == "max" else torch.sum)(terms, 1, True))
+        terms = terms if "i" in axes else (torch.amax if reduction == "max" else torch.sum)(terms, 1, True)
+        results.append(terms.squeeze(_missing(axes)))
     return tuple(results)
+
+
+def _missing(axes: str) -> int:
+    return 1 if "e" in axes else 3

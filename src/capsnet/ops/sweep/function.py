@@ -21,14 +21,14 @@ Terms = dict[int, list[passes.Term]]  # by backward pass, since one may stop sho
 class Sweeps:
     """Runs sweeps over one layer's votes."""
 
-    def __init__(self, u: Tensor, weight: Tensor, backend: str, diagonal: int = 1) -> None:
+    def __init__(self, u: Tensor, weight: Tensor, backend: str) -> None:
         self.weight, self.shape = weight, (*u.shape[:2], weight.shape[1])
         self._terms: Terms = {}
-        self._options = len(u), backend, diagonal
-        self._operands = _LayOut.apply(self._terms, self._options, u, weight)
+        self._backend = backend
+        self._operands = _LayOut.apply(self._terms, self._backend, u, weight)
 
     def __call__(self, program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return _Sweep.apply(self._terms, self._options, program, *self._operands, *inputs)
+        return _Sweep.apply(self._terms, self._backend, program, *self._operands, *inputs)
 
 
 def _backward_pass() -> int:
@@ -37,44 +37,45 @@ def _backward_pass() -> int:
 
 class _LayOut(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, terms: Terms, options: tuple[int, str, int], u: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-        ctx.terms, ctx.options, ctx.is_contiguous = terms, options, u.is_contiguous()
+    def forward(ctx: Any, terms: Terms, backend: str, u: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        ctx.terms, ctx.backend, ctx.is_contiguous = terms, backend, u.is_contiguous()
         ctx.set_materialize_grads(False)
-        operands = passes.kernels(options[1]).lay_out_children(u), weight.contiguous().view_as(weight)
+        operands = passes.kernels(backend).lay_out_children(u).detach(), weight.contiguous().detach()
         ctx.save_for_backward(*operands)
         return operands
 
     @staticmethod
     def backward(ctx: Any, grad_u: Tensor | None, grad_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer = Layer(*ctx.saved_tensors, *ctx.options)
+        layer = Layer(*ctx.saved_tensors, ctx.backend)
         with torch.no_grad():
             found = passes.vote_gradients(layer, ctx.terms.pop(_backward_pass(), []), ctx.needs_input_grad[2:])
         if found[0] is not None and ctx.is_contiguous:
             found[0] = passes.kernels(layer.backend).contiguous(found[0])
-        direct = None if grad_u is None else grad_u[: layer.batch], grad_weight
+        direct = grad_u, grad_weight
         return None, None, *(x if y is None else y if x is None else x + y for x, y in zip(direct, found, strict=True))
 
 
 class _Sweep(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, terms: Terms, options: tuple[int, str, int], program: Program, u: Tensor, weight: Tensor,
+        ctx: Any, terms: Terms, backend: str, program: Program, u: Tensor, weight: Tensor,
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:  # fmt: skip
-        ctx.terms, ctx.options, ctx.program = terms, options, program
+        ctx.terms, ctx.backend, ctx.program = terms, backend, program
         # Detached, because a view that a function has made may not be changed in place.
-        results = tuple(x.detach() for x in passes.forward(Layer(u, weight, *options), program, inputs))
+        results = tuple(x.detach() for x in passes.forward(Layer(u, weight, backend), program, inputs))
         ctx.save_for_backward(u, weight, *inputs, *(results if isinstance(program, Moments) else ()))
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (u, weight, *saved), program, wanted = ctx.saved_tensors, ctx.program, ctx.needs_input_grad[5:]
-        layer, inputs = Layer(u, weight, *ctx.options), saved[: len(wanted)]
+        layer, inputs = Layer(u, weight, ctx.backend), saved[: len(wanted)]
         if not all(map(is_plain_backward, grads)):
 
             def reference(u: Tensor, weight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-                return evaluate(program, dense_votes(u[: layer.batch], weight), inputs)
+                vectors = u.unflatten(2, (layer.repeats, -1)).unbind(2)
+                return evaluate(program, torch.cat([dense_votes(x, weight) for x in vectors], 3), inputs)
 
             with without_autocast(u.device):
                 return None, None, None, *torch.func.vjp(reference, u, weight, *inputs)[1](grads)

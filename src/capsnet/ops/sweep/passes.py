@@ -5,6 +5,7 @@ from functools import cache, reduce
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from capsnet.ops.sweep.derivative import differentiate, split_factors
@@ -31,11 +32,9 @@ def forward(layer: Layer, program: Program, inputs: Sequence[Tensor]) -> tuple[T
     outputs = as_outputs(program)
     partials = kernels(layer.backend).sweep(layer, outputs, inputs)
     if isinstance(program, Moments):
-        return joined_moments(partials[0], partials[1], partials[2], program.least)
-    return tuple(
-        x[0] if len(x) == 1 else x.amax(0) if output.reduction == "max" else x.sum(0)
-        for x, output in zip(partials, outputs, strict=True)
-    )
+        return joined_moments(partials, program.least)
+    joins = (torch.maximum if output.reduction == "max" else torch.add for output in outputs)
+    return tuple(map(reduce, joins, partials))
 
 
 def backward(
@@ -44,7 +43,7 @@ def backward(
     """The gradients of the inputs that are wanted, and the term for the votes if there is one."""
     places, by_inputs, by_votes = differentiate(outputs, tuple(wanted))
     operands, factors = [*inputs, *grads], tuple[Output, ...]()
-    if by_votes and by_inputs and layer.batch * layer.u.shape[1] * layer.weight.shape[1] <= _MOST_KEPT:
+    if by_votes and by_inputs and layer.u.shape[:2].numel() * layer.weight.shape[1] <= _MOST_KEPT:
         by_votes, factors = split_factors(by_votes, len(operands))
     results = forward(layer, by_inputs + factors, operands) if by_inputs else ()
     found = {place: grad.sum_to_size(inputs[place].shape) for place, grad in zip(places, results, strict=False)}
@@ -56,11 +55,12 @@ def vote_gradients(layer: Layer, terms: Sequence[Term], wanted: Sequence[bool]) 
     """The gradients of the children and the weight, each None unless it is wanted."""
     if not (terms and any(wanted)):
         return [None, None]
-    formulas, inputs = [], list[Tensor]()
+    formulas, inputs = [], dict[object, tuple[int, Tensor]]()  # a tensor that several terms read is passed once
     for formula, own in terms:
-        formulas.append(renumbered(formula, tuple(range(len(inputs), len(inputs) + len(own)))))
-        inputs += own
-    return kernels(layer.backend).gradients(layer, reduce(Formula.__add__, formulas), inputs, wanted)
+        places = [inputs.setdefault((x.data_ptr(), x.shape, x.stride()), (len(inputs), x))[0] for x in own]
+        formulas.append(renumbered(formula, tuple(places)))
+    by_votes = reduce(Formula.__add__, formulas)
+    return kernels(layer.backend).gradients(layer, by_votes, [x for _, x in inputs.values()], wanted)
 
 
 def moments_as_sums(
@@ -68,10 +68,10 @@ def moments_as_sums(
 ) -> tuple[tuple[Output, ...], list[Tensor], list[Tensor]]:
     """Three plain sums with the same derivative as these moments, their inputs and their gradients."""
     (mass, mean, variance), (grad_mass, grad_mean, grad_variance) = results, grads
-    scale = (mass + program.least).reciprocal_()
+    scale = (mass.mT + program.least).reciprocal_()
     by_squares = grad_variance * scale
     by_sum = grad_mean.addcmul(by_squares, mean, value=-2 * program.least).mul_(scale)
-    by_mass = grad_mass - (by_sum * mean).addcmul_(by_squares, variance).sum(3, keepdim=True)
+    by_mass = grad_mass - (by_sum * mean).addcmul_(by_squares, variance).sum(2).unsqueeze(1)
     weights, deviation = program.weights, VOTES - given(len(inputs), "bje")
     sums = Output(weights, "bj"), Output(weights * VOTES, "bje"), Output(weights * deviation * deviation, "bje")
     return sums, [*inputs, mean], [by_mass, by_sum, by_squares]

@@ -5,6 +5,7 @@ over a vote's components likewise ends a phase. Everything is computed as early 
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -47,12 +48,13 @@ def as_outputs(program: Program) -> tuple[Output, ...]:
     return Output(program.weights, "bj"), Output(share * deviation, "bje"), Output(squares, "bje")
 
 
-def joined_moments(masses: Tensor, means: Tensor, squares: Tensor, least: float) -> tuple[Tensor, ...]:
-    """The mass, the mean and the variance, from the running sums of several parts, which lie along the first axis."""
-    if len(masses) == 1:
-        mass, mean = masses[0], means[0]
-        return mass, mean, torch.addcmul(squares[0], mean, mean, value=-least).div_(mass + least)
-    mass, weights = masses.sum(0), masses + least
-    mean = (weights * means).sum(0) / (mass + least)
-    squares = (squares + weights * (means - mean).square()).sum(0) - len(masses) * least * mean.square()
-    return mass, mean, squares / (mass + least)
+def joined_moments(parts: Sequence[Sequence[Tensor]], least: float) -> tuple[Tensor, ...]:
+    """The mass, the mean and the variance, given each of the three running sums in several parts."""
+    masses, means, squares = [x.mT for x in parts[0]], parts[1], parts[2]
+    mass, mean, total = masses[0], means[0], squares[0]
+    if len(masses) > 1:
+        mass, weights = reduce(torch.add, masses), [x + least for x in masses]
+        mean = reduce(torch.add, map(torch.mul, means, weights)).div_(mass + least)
+        shifts = (x.addcmul_((own - mean).square_(), weight) for x, own, weight in zip(squares, means, weights, strict=True))
+        total = reduce(torch.add, shifts)
+    return mass.mT, mean, total.addcmul_(mean, mean, value=-least * len(masses)).div_(mass + least)

@@ -11,13 +11,13 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Array, Code, Index, Kernel, Value, Variable, total
 from capsnet.ops.sweep.cpu import products
 from capsnet.ops.sweep.cpu.products import WIDTH, Sizes
-from capsnet.ops.sweep.formula import REDUCED, VOTES, Formula, Output
+from capsnet.ops.sweep.formula import REDUCED, VOTES, Formula, Output, dims
 from capsnet.ops.sweep.schedule import Schedule, Time
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
@@ -41,39 +41,37 @@ class VoteGradient(NamedTuple):
     formula: Formula
     wants_children: bool
     wants_weight: bool
-    adds: bool  # add to the weight's gradient, instead of writing it
 
 
 class Compiled(NamedTuple):
     run: Kernel
-    used: frozenset[int]  # the inputs that it reads
+    used: dict[int, str]  # the places of the inputs that it reads, and their axes
     child_size: int  # numbers in the work buffer: in all,
     parent_size: int  # for each parent,
     pair_size: int  # and for each parent and each child of a tile
 
 
 class _Strided:
-    """An argument with the samples innermost. It is followed by the strides of its part, child, parent and component."""
+    """An argument with the samples innermost, followed by the strides of its other two axes, which are named."""
 
-    def __init__(self, code: Code) -> None:
-        self.array = code.array()
-        self.array = self.array.at(code.part * code.integer())
-        self.strides = {axis: code.integer() for axis in "ije"}
+    def __init__(self, code: Code, axes: str, part_stride: Index = 0) -> None:
+        self.array = code.array().at(code.part * part_stride)
+        self.strides = {axis: code.integer() for axis in axes}
 
     def at(self, axes: str, **index: Index) -> Array:
         place = self.array.at(index["b"]) if "b" in axes else self.array
-        for axis in (axis for axis in "ije" if axis in axes and axis in index):
+        for axis in (axis for axis in self.strides if axis in axes):
             place = place.at(self.strides[axis] * index[axis])
         return place
 
 
 @cache
-def compile_sweep(sizes: Sizes, inputs: int, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> Compiled:
-    return _Writer(sizes, inputs, outputs, gradient).write()
+def compile_sweep(sizes: Sizes, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> Compiled:
+    return _Writer(sizes, outputs, gradient).write()
 
 
 class _Writer:
-    def __init__(self, sizes: Sizes, inputs: int, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> None:
+    def __init__(self, sizes: Sizes, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> None:
         self.sizes, self.outputs, self.gradient = sizes, outputs, gradient
         self.roots = [output.formula for output in outputs] + ([gradient.formula] if gradient else [])
         self.schedule = Schedule(self.roots)
@@ -81,9 +79,11 @@ class _Writer:
         self.batch, self.children, self.types, self.parents, self.tile = (code.integer() for _ in range(5))
         self.splits_batch, self.weight = code.integer(), code.array()
         self.work, self.grad_weight = (code.array().at(code.part * code.integer(), step) for step in (WIDTH, 1))
-        self.u, self.grad_u = _Strided(code), _Strided(code)
-        self.inputs, self.results = [_Strided(code) for _ in range(inputs)], [_Strided(code) for _ in outputs]
-        self.index: dict[str, Index] = {}
+        self.u, self.grad_u = _Strided(code, "ie"), _Strided(code, "ie")
+        self.used = {int(x.number): x.axes for x in self.schedule.formulas if x.operation == "input"}
+        self.inputs = {place: _Strided(code, dims(axes)[1:]) for place, axes in self.used.items()}
+        self.results = [_Strided(code, dims(output.axes)[1:], code.integer()) for output in outputs]
+        self.index: dict[str, Any] = {}
         self.values: dict[tuple[Formula, int | None], Value] = {}
         self.running: dict[Formula, Variable] = {}
         self.wants_children, self.wants_weight = gradient[1:3] if gradient else (False, False)
@@ -102,7 +102,7 @@ class _Writer:
         child = {"child": sizes.in_dim, "grad child": sizes.in_dim, "grad vote": sizes.out_dim}
         turned = {"turned": self.wants_weight * products.turned_size(sizes) // WIDTH}
         self.own, self.own_size = _places(child | turned)
-        self.pair_size = self.wants_weight * sizes.out_dim * sizes.row_vectors * LANES
+        self.pair_size = self.wants_weight * sizes.rows * sizes.row_vectors * LANES
 
     def _reads(self) -> Iterator[tuple[Formula, Time]]:
         """Each formula that is read, with the time when it is."""
@@ -124,22 +124,32 @@ class _Writer:
                 for k in code.loop(0, (last - first) * self.parents * self.pair_size, LANES):
                     self._matrix_sums(0, 0)[k] = code.constant(0, code.vector(LANES))
             for self.index["b"] in code.loop(*samples, WIDTH):
-                self._start_block()
+                # Lanes past the batch may hold NaN, and the weight's gradient sums over the lanes.
+                self.is_sample = code.lanes_below(self.batch - self.index["b"])
+                self._start_block(start < first)
                 for self.index["i"] in code.loop(first, last):
-                    self.place_in_tile = self.index["i"] - first
+                    self.in_tile = self.index["i"] - first
                     self._write_child()
                 self._end_block()
             if self.wants_weight:
                 self._finish_matrices(first, last)
-        used = frozenset(int(x.number) for x in self.schedule.formulas if x.operation == "input")
-        return Compiled(code.compile(), used, self.own_size * WIDTH, self.parent_size * WIDTH, self.pair_size)
+        return Compiled(code.compile(), self.used, self.own_size * WIDTH, self.parent_size * WIDTH, self.pair_size)
 
-    def _start_block(self) -> None:
+    def _start_block(self, has_sums: Value) -> None:
+        """Fetch the parents' tensors, and the sums over the earlier tiles if there are any."""
+        starts = [-math.inf if output.reduction == "max" else 0 for output in self.outputs]
+        for k in (k for k, output in enumerate(self.outputs) if output.axes == "b"):
+            place = self.results[k].at("b", **self.index)
+            place[0] = place[0].where(has_sums, starts[k])
         for self.index["j"] in self.code.loop(0, self.parents):
-            sources = [(x, self.inputs[int(x.number)]) for x in self.copied]
-            for key, source in [*sources, *((k, self.results[k]) for k in self.summed)]:
-                for e in range(self.sizes.out_dim):
-                    self._slot(key)[e] = source.at("bje", **self.index, e=e)[0]
+            for k in (k for k, output in enumerate(self.outputs) if output.axes == "bj"):
+                place = self.results[k].at("bj", **self.index)
+                place[0] = place[0].where(has_sums, starts[k])
+            for e in range(self.sizes.out_dim):
+                for x in self.copied:
+                    self._slot(x)[e] = self.inputs[int(x.number)].at("bje", **self.index, e=e)[0]
+                for k in self.summed:
+                    self._slot(k)[e] = self.results[k].at("bje", **self.index, e=e)[0].where(has_sums, 0)
 
     def _end_block(self) -> None:
         for self.index["j"] in self.code.loop(0, self.parents):
@@ -150,24 +160,24 @@ class _Writer:
     def _write_child(self) -> None:
         code, sizes, schedule = self.code, self.sizes, self.schedule
         for d in range(sizes.in_dim):
-            self._slot("child")[d] = self.u.at("bie", **self.index, e=d)[0]
+            self._slot("child")[d] = self.u.at("bie", **self.index, e=d)[0].where(self.is_sample, 0)
             self._prefetch(self.u, "bie", e=d)
             if self.wants_children:
                 self._slot("grad child")[d] = code.constant(0)
                 self._prefetch(self.grad_u, "bie", e=d)
         if self.wants_weight:
             products.turn_child(code, sizes, self._slot("child"), self._slot("turned"))
-        self.matrices, self.values = self.parents * (self.index["i"] % self.types), {}
-        phases = 1 + max(schedule.ready(x).phase for x in schedule.formulas)
+        self.child = products.held(sizes, self._slot("child"))
+        self.values, self.first_matrix = {}, self._first_matrix(self.weight)
         for stage in range(schedule.stages):
             self._start_stage(stage)
+            outside = dict(self.values)
             for self.index["j"] in code.loop(0, self.parents):
                 if stage == 0:
                     self._prefetch_pair()
-                for phase in range(phases):
+                for phase in range(1 + max(schedule.ready(x).phase for x in schedule.formulas)):
                     self._write_phase(Time(stage, phase))
-            self.values = {key: value for key, value in self.values.items() if "j" not in key[0].axes and key[0].operands}
-            self.values |= {(x, None): running.value for x, running in self.running.items()}
+            self.values = outside | {(x, None): running.value for x, running in self.running.items()}
         for d in range(sizes.in_dim if self.wants_children else 0):
             self.grad_u.at("bie", **self.index, e=d)[0] = self._slot("grad child")[d]
 
@@ -175,9 +185,9 @@ class _Writer:
         inputs = [self.inputs[int(x.number)] for x in self.schedule.formulas if (x.operation, x.axes) == ("input", "bij")]
         for array in [*inputs, *(self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij")]:
             self._prefetch(array, "bij")
-        size = self.sizes.out_dim * self.sizes.in_dim
+        size = self.sizes.rows * self.sizes.columns
         ahead = self._matrix().at(self.parents * size)
-        for k in range(0, size if self.sizes.diagonal == 1 else 0, 64 // self.sizes.dtype.itemsize):
+        for k in range(0, size, 64 // self.sizes.dtype.itemsize):
             ahead.prefetch(k)
 
     def _prefetch(self, array: _Strided, axes: str, **index: Index) -> None:
@@ -215,20 +225,19 @@ class _Writer:
         if gradient and self.schedule.ready(gradient.formula) != self.now:
             gradient = None
         chains = {x: [code.constant(-0.0)] * _CHAINS for x in sums}
-        is_sample = code.lanes_below(self.batch - self.index["b"])
         for e in range(sizes.out_dim):
             for x in sums:
                 chains[x][e % _CHAINS] += self._value(x.operands[0], e)
             for k, term in [(k, self._value(self.outputs[k].formula, e)) for k in outputs]:
                 self._slot(k)[e] += term
-            if gradient:  # lanes past the batch may hold NaN, and the weight's gradient sums over the lanes
-                self._slot("grad vote")[e] = self._value(gradient.formula, e).where(is_sample, 0)
+            if gradient:
+                self._slot("grad vote")[e] = self._value(gradient.formula, e).where(self.is_sample, 0)
         for x in sums:
             self._keep(x, total(chains[x]))
         if gradient and self.wants_children:
             products.add_child_gradient(code, sizes, self._matrix(), self._slot("grad vote"), self._slot("grad child"))
         if gradient and self.wants_weight:
-            matrix_sums = self._matrix_sums(self.place_in_tile, self.index["j"])
+            matrix_sums = self._matrix_sums(self.in_tile, self.index["j"])
             products.add_matrix_gradient(code, sizes, self._slot("turned"), self._slot("grad vote"), matrix_sums)
 
     def _write_output(self, k: int, value: Value) -> None:
@@ -237,11 +246,11 @@ class _Writer:
         place[0] = value if "i" in axes else place[0].at_least(value) if reduction == "max" else place[0] + value
 
     def _finish_matrices(self, first: Value, last: Value) -> None:
-        assert self.gradient is not None
-        for i in self.code.loop(first, last):
-            for j in self.code.loop(0, self.parents):
-                target = self.grad_weight.at((i % self.types * self.parents + j) * (self.sizes.out_dim * self.sizes.in_dim))
-                products.finish_matrix_gradient(self.sizes, self._matrix_sums(i - first, j), target, self.gradient.adds)
+        for self.index["i"] in self.code.loop(first, last):
+            self.first_matrix = self._first_matrix(self.grad_weight)
+            for self.index["j"] in self.code.loop(0, self.parents):
+                sums = self._matrix_sums(self.index["i"] - first, self.index["j"])
+                products.finish_matrix_gradient(self.sizes, sums, self._matrix())
 
     def _value(self, x: Formula, e: int | None = None) -> Value:
         e = e if "e" in x.axes else None
@@ -265,7 +274,7 @@ class _Writer:
         return _ELEMENTWISE[x.operation](*[self._value(operand, e) for operand in x.operands])
 
     def _vote(self, first: int) -> None:
-        votes = products.votes_from(self.code, self.sizes, self._matrix(), self._slot("child"), first)
+        votes = products.votes_from(self.code, self.sizes, self._matrix(), self.child, first)
         for e, vote in enumerate(votes, first):
             self._keep(VOTES, vote, e)
 
@@ -279,8 +288,12 @@ class _Writer:
             return self.work.at(self.own[key])
         return self.work.at(self.parents * self.by_parent[key] + self.own_size).at(self.index["j"] * self.lengths[key])
 
+    def _first_matrix(self, weight: Array) -> Array:
+        i = self.index["i"] % self.types if self.sizes.shared else self.index["i"]
+        return weight.at(i * self.parents * (self.sizes.rows * self.sizes.columns))
+
     def _matrix(self) -> Array:
-        return self.weight.at((self.matrices + self.index["j"]) * (self.sizes.out_dim * self.sizes.in_dim))
+        return self.first_matrix.at(self.index["j"] * (self.sizes.rows * self.sizes.columns))
 
     def _matrix_sums(self, i: Index, j: Index) -> Array:
         sums = self.work.at(self.parents * self.parent_size + self.own_size, step=1)

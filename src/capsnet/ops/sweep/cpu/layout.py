@@ -1,11 +1,17 @@
-"""Tensors with the samples innermost, and padded to whole blocks, as the kernels read and write them."""
+"""Tensors (B, ...) with the samples innermost, as the kernels read and write them.
 
-from functools import cache
+In memory the samples are padded to whole blocks. The padding may hold anything, and no result depends on it.
+"""
+
+from functools import cache, lru_cache
+from itertools import accumulate
+from operator import mul
 
 import torch
 from torch import Tensor
 
 from capsnet.ops.jit.assembly import LANES
+from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.jit.emitter import Code, Kernel
 from capsnet.ops.jit.threads import parts_for
 from capsnet.ops.sweep.cpu.products import WIDTH
@@ -17,17 +23,29 @@ def padded(batch: int) -> int:
     return -(-batch // WIDTH) * WIDTH
 
 
+def empty_samples_last(shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> list[Tensor]:
+    """So many tensors, which lie one after another in memory."""
+    size, strides = _layout(shape)
+    memory = recycled((count * size,), dtype)
+    return [memory.as_strided(shape, strides, k * size) for k in range(count)]
+
+
 def samples_last(x: Tensor) -> Tensor:
-    """(B, m, n, ...) as a contiguous (m, n, ..., padded B). It is copied only if it does not lie so already."""
-    batch, moved = x.shape[0], x.movedim(0, -1)
-    if batch == padded(batch) and moved.is_contiguous():
-        return moved
-    result = (x.new_empty if batch == padded(batch) else x.new_zeros)((*moved.shape[:-1], padded(batch)))
-    if x.is_contiguous():
-        _transpose(x, x.numel() // batch, result, padded(batch), batch, x.numel() // batch)
-    else:
-        result[..., :batch] = moved
-    return result
+    """x, copied unless it lies so already."""
+    shape, (size, strides) = x.shape, _layout(x.shape)
+    fits = x.stride() == strides or all(n == 1 or a == b for n, a, b in zip(shape, x.stride(), strides, strict=True))
+    if fits and (shape[0] % WIDTH == 0 or x.untyped_storage().nbytes() >= (x.storage_offset() + size) * x.itemsize):
+        return x
+    return copy_samples_last(empty_samples_last(shape, x.dtype)[0], x)
+
+
+def copy_samples_last(target: Tensor, x: Tensor) -> Tensor:
+    """`target.copy_(x)`, for a target with the samples innermost."""
+    if not x.is_contiguous():
+        return target.copy_(x)
+    batch, size = x.shape[0], x.shape[1:].numel()
+    _transpose(x, size, target, padded(batch), batch, size)
+    return target
 
 
 def samples_first(x: Tensor) -> Tensor:
@@ -35,8 +53,15 @@ def samples_first(x: Tensor) -> Tensor:
     if x.is_contiguous() or x.stride(0) != 1:
         return x.contiguous()
     rows, result = x.movedim(0, -1).flatten(0, -2), x.new_empty(x.shape)
-    _transpose(rows, rows.stride(0), result, len(rows), *rows.shape)
+    _transpose(rows, rows.stride(0), result, rows.shape[0], *rows.shape)
     return result
+
+
+@lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    """The numbers in memory, and the strides."""
+    *strides, size = accumulate(reversed(shape[1:]), mul, initial=padded(shape[0]))
+    return size, (1, *reversed(strides))
 
 
 def _transpose(source: Tensor, source_step: int, target: Tensor, target_step: int, rows: int, columns: int) -> None:

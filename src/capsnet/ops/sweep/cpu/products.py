@@ -1,7 +1,7 @@
 """The three products with one child's matrix for one parent: its vote, and the gradients of the child and the matrix."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,17 +19,18 @@ class Sizes(NamedTuple):
     """All that a kernel is compiled for, beside its formulas."""
 
     dtype: torch.dtype
-    in_dim: int
-    out_dim: int
-    diagonal: int  # the blocks on each matrix's diagonal; the rest is zero
+    rows: int  # of a matrix
+    columns: int
+    repeats: int  # a child is this many vectors side by side, and the matrix takes each to its part of the vote
+    shared: bool  # several children use each matrix
 
     @property
-    def rows(self) -> int:
-        return self.out_dim // self.diagonal
+    def in_dim(self) -> int:
+        return self.columns * self.repeats
 
     @property
-    def columns(self) -> int:
-        return self.in_dim // self.diagonal
+    def out_dim(self) -> int:
+        return self.rows * self.repeats
 
     @property
     def run(self) -> int:
@@ -55,69 +56,77 @@ def _chunks(count: int, most: int) -> list[range]:
     return [range(first, min(first + most, count)) for first in range(0, count, most)]
 
 
-def votes_from(code: Code, sizes: Sizes, matrix: Array, child: Array, first: int) -> list[Value]:
-    """The components of the vote from `first` on, as many as are best computed together."""
-    rows = range(first, min(first + _TOGETHER, sizes.out_dim))
+def _product(
+    code: Code, wanted: range, starts: list[Value], matrix: Array, shape: tuple[int, int], steps: tuple[int, int], x: Array
+) -> list[Value]:
+    """The wanted components of starts + matrix @ x, in which the matrix, with these strides, is repeated."""
+    height, depth = shape
 
     def term(k: Index) -> list[Value]:
-        columns = {start: child[k + start] for start in {e // sizes.rows * sizes.columns for e in rows}}
-        row = matrix.at(k)
-        starts = (e // sizes.rows * sizes.columns for e in rows)
-        return [row.repeated(e * sizes.in_dim + start) * columns[start] for e, start in zip(rows, starts, strict=True)]
+        column = matrix.at(k * steps[1])
+        weights = {row: column.repeated(row * steps[0]) for row in sorted({n % height for n in wanted})}
+        factors = {repeat: x[k + repeat * depth] for repeat in sorted({n // height for n in wanted})}
+        return [weights[n % height] * factors[n // height] for n in wanted]
 
-    return _sums(code, [code.constant(-0.0)] * len(rows), sizes.columns, term)  # LLVM drops the addition of −0
+    return _sums(code, starts, depth, term)
+
+
+def held(sizes: Sizes, child: Array) -> Any:
+    """The child, in registers if it is narrow enough."""
+    return [child[d] for d in range(sizes.in_dim)] if sizes.in_dim <= _MOST_UNROLLED else child
+
+
+def votes_from(code: Code, sizes: Sizes, matrix: Array, child: Any, first: int) -> list[Value]:
+    """The components of the vote from `first` on, as many as are best computed together."""
+    wanted = range(first, min(first + _TOGETHER, sizes.out_dim))
+    zeros = [code.constant(-0.0)] * len(wanted)  # LLVM drops the addition of −0
+    return _product(code, wanted, zeros, matrix, (sizes.rows, sizes.columns), (sizes.columns, 1), child)
 
 
 def add_child_gradient(code: Code, sizes: Sizes, matrix: Array, grad_vote: Array, grad_child: Array) -> None:
-    for columns in _chunks(sizes.in_dim, _TOGETHER):
-
-        def term(k: Index, columns: range = columns) -> list[Value]:
-            rows = {start: grad_vote[k + start] for start in {d // sizes.columns * sizes.rows for d in columns}}
-            row = matrix.at(k * sizes.in_dim)
-            starts = (d // sizes.columns * sizes.rows for d in columns)
-            return [row.repeated(e * sizes.in_dim + d) * rows[e] for d, e in zip(columns, starts, strict=True)]
-
-        for d, value in zip(columns, _sums(code, [grad_child[d] for d in columns], sizes.rows, term), strict=True):
+    for wanted in _chunks(sizes.in_dim, _TOGETHER):
+        starts = [grad_child[d] for d in wanted]
+        sums = _product(code, wanted, starts, matrix, (sizes.columns, sizes.rows), (1, sizes.columns), grad_vote)
+        for d, value in zip(wanted, sums, strict=True):
             grad_child[d] = value
 
 
 def turned_size(sizes: Sizes) -> int:
     """The numbers in a block of one child that `turn_child` has laid out."""
-    return WIDTH // sizes.run * sizes.diagonal * sizes.row_vectors * LANES
+    return WIDTH // sizes.run * sizes.repeats * sizes.row_vectors * LANES
 
 
 def turn_child(code: Code, sizes: Sizes, child: Array, turned: Array) -> None:
-    """Lay a block of one child (D, WIDTH) out as (runs of samples, diagonal, columns, run)."""
+    """Lay a block of one child (D, WIDTH) out as (runs of samples, repeats, columns, run)."""
     pitch = sizes.row_vectors * LANES
     for k in code.loop(0, WIDTH // sizes.run):
-        source, target = child.at(0, step=1).at(k * sizes.run), turned.at(0, step=1).at(k * (sizes.diagonal * pitch))
+        source, target = child.at(0, step=1).at(k * sizes.run), turned.at(0, step=1).at(k * (sizes.repeats * pitch))
         for d in range(sizes.in_dim):
             target[d // sizes.columns * pitch + d % sizes.columns * sizes.run] = source.read(d * WIDTH, sizes.run)
 
 
 def add_matrix_gradient(code: Code, sizes: Sizes, turned: Array, grad_vote: Array, sums: Array) -> None:
-    """Add a block's part to `sums`, (E, row_vectors) vectors, in which a column's run is still to be added up."""
-    numbers, turned = grad_vote.at(0, step=1), turned.at(0, step=1)
-    for vector in range(sizes.row_vectors):
-        for rows in _chunks(sizes.out_dim, _SUMS):
+    """Add a block's part to `sums`, (rows, row_vectors) vectors, in which a column's run is still to be added up."""
+    numbers, turned, pitch = grad_vote.at(0, step=1), turned.at(0, step=1), sizes.row_vectors * LANES
+    for first in range(0, pitch, LANES):
+        for rows in _chunks(sizes.rows, _SUMS):
 
-            def term(k: Index, vector: int = vector, rows: range = rows) -> list[Value]:
-                children, grads = turned.at(k * (sizes.diagonal * sizes.row_vectors * LANES)), numbers.at(k * sizes.run)
-                blocks = {e // sizes.rows for e in rows}
-                child = {n: children.read((n * sizes.row_vectors + vector) * LANES, LANES) for n in blocks}
-                return [grads.repeated(e * WIDTH, sizes.run, LANES) * child[e // sizes.rows] for e in rows]
+            def term(k: Index, first: int = first, rows: range = rows) -> list[Value]:
+                run, repeat = k // sizes.repeats, k % sizes.repeats
+                child = turned.read(k * pitch + first, LANES)
+                grads = numbers.at(run * sizes.run + repeat * (sizes.rows * WIDTH))
+                return [grads.repeated(row * WIDTH, sizes.run, LANES) * child for row in rows]
 
-            places = [(e * sizes.row_vectors + vector) * LANES for e in rows]
-            starts = [sums.read(place, LANES) for place in places]
-            for place, value in zip(places, _sums(code, starts, WIDTH // sizes.run, term), strict=True):
-                sums[place] = value
+            starts = [sums.read(row * pitch + first, LANES) for row in rows]
+            for row, value in zip(rows, _sums(code, starts, WIDTH // sizes.run * sizes.repeats, term), strict=True):
+                sums[row * pitch + first] = value
 
 
-def finish_matrix_gradient(sizes: Sizes, sums: Array, grad_matrix: Array, adds: bool) -> None:
-    """Write the matrix's gradient from the sums, or add to it. The zeros off the diagonal are left alone."""
-    for e in range(sizes.out_dim):
+def finish_matrix_gradient(sizes: Sizes, sums: Array, grad_matrix: Array) -> None:
+    """Write the matrix's gradient from the sums or, if the matrix is shared, add to it."""
+    for row in range(sizes.rows):
         for vector, columns in enumerate(_chunks(sizes.columns, LANES // sizes.run)):
-            runs = sums.read((e * sizes.row_vectors + vector) * LANES, LANES)
-            row = total([runs.shuffled(range(k, len(columns) * sizes.run, sizes.run)) for k in range(sizes.run)])
-            place = e * sizes.in_dim + e // sizes.rows * sizes.columns + columns.start
-            grad_matrix[place] = row + grad_matrix.read(place, len(columns)) if adds else row
+            runs = sums.read((row * sizes.row_vectors + vector) * LANES, LANES)
+            joined = total([runs.shuffled(range(k, len(columns) * sizes.run, sizes.run)) for k in range(sizes.run)])
+            place = row * sizes.columns + columns.start
+            grad_matrix[place] = joined + grad_matrix.read(place, len(columns)) if sizes.shared else joined
