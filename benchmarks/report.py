@@ -87,7 +87,7 @@ def _comparison(results: dict[str, Result]) -> str:
                 row += [_ms(run["seconds"][version]), f"{run['seconds']['plain'] / run['seconds'][version]:.2f}"]
             row += [_mb(result.memory[version]), f"{result.last['flops'] / result.last['seconds'][version] / peak:.0%}"]
             rows.append([f"**{cell}**" if cell and version == "capsnet" else cell for cell in row])
-    table = _markdown([*header, "peak MB", "share of peak"], rows, labels=2)
+    table = markdown([*header, "peak MB", "share of peak"], rows, labels=2)
     return f"{table}\n\n{first.last['machine']}. Matrix products peaked at {peak / 1e9:.0f} GFLOP/s."
 
 
@@ -103,10 +103,10 @@ def _scaling(results: dict[str, Result]) -> str:
             row + [_mb(result.memory[version]) if version in times else "–" for version in ("plain", "capsnet")]
         )
     header = ["Layer", "B", "I", "J", "votes, MB", "plain, ms", "capsnet, ms", "speed", "plain, MB", "capsnet, MB"]
-    return _markdown(header, rows, labels=1)
+    return markdown(header, rows, labels=1)
 
 
-def _markdown(header: list[str], rows: list[list[str]], labels: int) -> str:
+def markdown(header: list[str], rows: list[list[str]], labels: int) -> str:
     alignment = ["---"] * labels + ["--:"] * (len(header) - labels)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, alignment, *rows])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from capsnet.ops.routing.triton import selfcheck
+from capsnet.ops import selfcheck
 
 
 @pytest.fixture
@@ -78,6 +78,7 @@ def interpret(monkeypatch):
         return multiply(*cut, *others)
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("triton.jit", JITFunction)  # a sweep's kernel is made later, and outlives the test
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", lambda function, *a, **k: rewritten(function.fn)(*a, **k))
     monkeypatch.setattr(builder, "create_dot", tensor_core)

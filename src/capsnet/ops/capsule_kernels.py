@@ -74,7 +74,10 @@ def run(function: Any, s: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
         return torch.empty_permuted((*shape[:-1], width), order, dtype=s.dtype, device="cpu")
 
     s = s if is_across else s.contiguous()
-    operands = [s, *[x if x.stride() == s.stride() and x.shape == shape else empty(x.shape[-1]).copy_(x) for x in grads]]
+    operands = [
+        s,
+        *[x if x.stride() == s.stride() and x.shape == shape else empty(x.shape[-1]).copy_(x) for x in grads],
+    ]
     kernel, widths = _kernel(function, s.dtype, tuple([x.shape[-1] for x in operands]), LANES if is_across else 1)
     results = tuple(map(empty, widths))
     kernel(parts_for(shape.numel(), _GRAIN), shape[:-1].numel() // inner, inner, *operands, *results)

@@ -32,7 +32,9 @@ def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. Kernels serve neither."""
     if torch._C._are_functorch_transforms_active():
         return True
-    return forward_ad._current_level >= 0 and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    )
 
 
 def is_plain_backward(grad: Tensor) -> bool:

@@ -32,7 +32,7 @@ def squash(s: Tensor) -> Tensor:
 
 
 def polar(s: Tensor) -> tuple[Tensor, Tensor]:
-    """Each capsule's direction (..., D) and length (..., 1), in float32 or wider. Their derivatives are finite at zero."""
+    """Each capsule's direction (..., D) and length (..., 1), in float32 or wider. Derivatives are finite at zero."""
     if not _prefers_kernels(s):
         return _polar(widened(s))
     from capsnet.ops import capsule_kernels as kernels

@@ -1,21 +1,21 @@
-from collections import deque
-
 import pytest
 import torch
 
 from capsnet.ops.convolution import shape
+from capsnet.ops.jit import buffers
 from tests.ops.convolution.cases import SMALL, assert_close, results
 
 
 @pytest.fixture(autouse=True)
 def recycle_everything(monkeypatch):
-    monkeypatch.setattr(shape, "_RECYCLED_BYTES", range(1, 2**28))
-    monkeypatch.setattr(shape, "_idle", deque(maxlen=2))
+    monkeypatch.setattr(shape, "_LEAST_RECYCLED", 1)
+    monkeypatch.setattr(buffers, "_RECYCLED_BYTES", range(1, 2**28))
+    monkeypatch.setattr(buffers, "_idle", [])
 
 
 def test_a_dropped_result_is_used_again():
     address = shape.empty_like(torch.ones(100)).data_ptr()
-    assert [block.data_ptr() for block in shape._idle] == [address]
+    assert [block.data_ptr() for block in buffers._idle] == [address]
     assert shape.empty_like(torch.ones(4, 25)).data_ptr() == address
 
 
@@ -32,9 +32,9 @@ def test_a_dropped_result_is_used_again():
 )
 def test_memory_that_can_be_reached_is_never_lent_again(hold):
     held = hold(shape.empty_like(torch.ones(100)))
-    assert not shape._idle
+    assert not buffers._idle
     del held
-    assert len(shape._idle) == 1
+    assert len(buffers._idle) == 1
 
 
 @pytest.mark.parametrize("backend", ["transform", "patches"])
@@ -44,3 +44,10 @@ def test_recycled_results_are_ordinary_tensors(backend):
         SMALL.function(backend)(*operands).fill_(torch.nan)
     found = results(lambda *x: SMALL.function(backend)(*x).mul_(1), operands)
     assert_close([x.share_memory_() for x in found], SMALL.exact(operands))
+
+
+def test_the_oldest_idle_memory_is_given_up(monkeypatch):
+    monkeypatch.setattr(buffers, "_MOST_IDLE_BYTES", 1000)
+    for count in (100, 101, 102, 103):
+        buffers.recycled((count,), torch.float32)
+    assert [block.nbytes // 4 for block in buffers._idle] == [101, 102, 103]

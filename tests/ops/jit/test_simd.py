@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from capsnet.ops.jit.simd import LANES, at, exp_nonpositive, load, maximum, splat, sqrt, store, vectors
 from capsnet.ops.jit.kernels import kernel, partition
+from capsnet.ops.jit.simd import LANES, at, exp_nonpositive, load, maximum, splat, sqrt, store, vectors
 
 
 @kernel

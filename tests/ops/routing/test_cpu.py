@@ -16,6 +16,7 @@ from capsnet.ops import operators
 from capsnet.ops.jit import threads as pool
 from capsnet.ops.jit.buffers import scratch
 from capsnet.ops.routing.cpu import launch
+from capsnet.ops.sweep.cpu import launch as sweeps
 from tests.ops.routing.operands import (
     assert_close,
     check,
@@ -27,7 +28,7 @@ from tests.ops.routing.operands import (
     threads,
 )
 
-THREADED = (20, 60, 10, 8, 16)  # enough work for every thread
+THREADED = (20, 70, 10, 8, 16)  # enough work for every thread
 
 
 def test_the_poison_reaches_fresh_and_reused_buffers():
@@ -38,11 +39,11 @@ def test_the_poison_reaches_fresh_and_reused_buffers():
 
 
 @pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize(("types", "in_dim"), [(23, 16), (23, 5), (1, 16), (1, 5), (23, 64)])
-def test_many_parts_tiles_and_chunks_of_the_batch(count, types, in_dim, monkeypatch):
-    monkeypatch.setattr(launch, "_SWEEP_GRAIN", 1)
-    monkeypatch.setattr(launch, "_TILE_BYTES", 20_000)
-    monkeypatch.setattr(launch, "_FACTOR_BYTES", 80_000)
+@pytest.mark.parametrize(("types", "in_dim"), [(23, 5), (1, 5), (1, 20)])
+def test_many_parts_and_tiles(count, types, in_dim, monkeypatch):
+    monkeypatch.setattr(sweeps, "_GRAIN", 1)
+    monkeypatch.setattr(sweeps, "_TILE_BYTES", 1)
+    monkeypatch.setattr(sweeps, "_plan_for", sweeps._plan_for.__wrapped__)
     with threads(count):
         check(draw(37, 23, 9, in_dim, 10, types=types, extras="prior bias"), "cpu", shared=True)
 
@@ -52,10 +53,9 @@ def test_many_parts_tiles_and_chunks_of_the_batch(count, types, in_dim, monkeypa
 @pytest.mark.parametrize("options", [{}, {"iterations": 1}, {"leaky": True, "detach_agreement": True}])
 @pytest.mark.parametrize("extras", ["", "prior bias"])
 def test_stored_votes_for_few_samples_and_wide_children(batch, in_dim, children, types, options, extras, monkeypatch):
-    monkeypatch.setattr(launch, "_SWEEP_GRAIN", 1)
-    monkeypatch.setattr(launch, "_FACTOR_BYTES", 1)
+    monkeypatch.setattr("capsnet.ops.routing.cpu.stored._GRAIN", 1)
     operands = draw(batch, children, 15, in_dim, 9, types=types, extras=extras)
-    assert len(launch.allocate(operands["u"], operands["weight"], None, None, 3)[2]) >= children
+    assert launch._stores_votes(operands["u"], operands["weight"])
     with threads(2):
         check(operands, "cpu", shared=True, **options)
 
@@ -67,7 +67,7 @@ def test_results_repeat_bit_for_bit_whichever_threads_do_the_work(count, monkeyp
     monkeypatch.setattr(pool, "run_parts", lambda *arguments: parts.append(arguments[1]) or run_parts(*arguments))
     with threads(count):
         first = results(operands, "cpu")
-        assert set(parts) == {count}
+        assert max(parts) == count
         assert_close(results(operands, "cpu"), first, 0)
         monkeypatch.setattr(pool, "_openmp_parallel", None)
         assert_close(results(operands, "cpu"), first, 0)
@@ -79,7 +79,7 @@ def test_calls_from_two_threads():
     def repeat(operands):
         return [results(operands, "cpu") for _ in range(20)]
 
-    layers = [draw(*THREADED), draw(9, 70, 10, 8, 16)]
+    layers = [draw(*THREADED), draw(9, 80, 10, 8, 16)]
     with threads(2), ThreadPoolExecutor(2) as executor:
         outcomes = list(executor.map(repeat, layers))
     for operands, outcome in zip(layers, outcomes, strict=True):
@@ -156,13 +156,14 @@ def test_without_the_compiler_auto_goes_elsewhere(monkeypatch):
 OTHER_MACHINE = """
 import sys
 from tests.ops.routing.operands import check, draw
-check(draw(), "factored")
+from capsnet.ops.jit import assembly
+assert assembly.__file__.startswith(sys.argv[1])
+assembly.LANES = {8: 16, 16: 8}[assembly.LANES]
+for in_dim in (3, 8, 20):
+    check(draw(37, 9, 10, in_dim, 9, extras="prior bias"), "cpu")
 assert "numba" not in sys.modules
-from capsnet.ops.jit import simd
-assert simd.__file__.startswith(sys.argv[1])
-simd.LANES = {8: 16, 16: 8}[simd.LANES]
-for batch, in_dim in ((37, 3), (37, 8), (37, 16), (37, 24), (37, 64), (5, 64)):
-    check(draw(batch, 9, 10, in_dim, 18, extras="prior bias"), "cpu")
+for batch in (37, 5):
+    check(draw(batch, 9, 10, 64, 18, extras="prior bias"), "cpu")
 """
 
 

@@ -85,3 +85,21 @@ def test_wrong_shapes_are_named():
         ops.Votes(u, weight).agreement(torch.ones(B, J, 4))
     with pytest.raises(CapsnetError, match="per_position must divide"):
         ops.Votes(u, weight, per_position=4)
+
+
+@pytest.mark.parametrize("types", [6, 2])
+def test_distances_spreads_and_moments_are_those_of_the_votes_in_any_number_of_chunks(types, monkeypatch):
+    monkeypatch.setattr("capsnet.ops.routing.contraction._CPU_CHUNK", 160)
+    operands = draw(types=types, dtype=torch.float64)
+    votes, (centres, factors), weights = (
+        ops.Votes(*operands.values(), shared=True),
+        torch.rand(2, 5, 3, 5),
+        torch.rand(5, 6, 3),
+    )
+    dense, shares = votes.dense(), weights / weights.sum(1, keepdim=True)
+    squares, mean = (dense - centres[:, None]).square(), (shares[..., None] * dense).sum(1)
+    found = votes.squared_distances(centres, factors), votes.spread(centres, weights), *votes.moments(weights)[1:]
+    wanted = (squares * factors[:, None]).sum(-1), (weights[..., None] * squares).sum(1), mean
+    wanted += ((shares[..., None] * (dense - mean[:, None]).square()).sum(1),)
+    joined = (torch.cat([x.flatten() for x in values]) for values in (found, wanted))
+    assert_close(*(differentiate(x, operands) for x in joined))

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from capsnet.ops.convolution.panels import PACKED_ROWS, PANEL, ROWS, multiply_rows, packing_space, read_row, write_row
 from capsnet.ops.convolution.shape import Sizes
-from capsnet.ops.jit.simd import LANES, Pointer, at, load, prefetch_l2, store, transpose_square
 from capsnet.ops.jit.kernels import kernel, partition
+from capsnet.ops.jit.simd import LANES, Pointer, at, load, prefetch_l2, store, transpose_square
 from capsnet.ops.jit.threads import parts_for
 
 _BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache

@@ -31,4 +31,6 @@ def refined_sum(u: Tensor, weight: Tensor, couplings: Tensor, compatibility: Ten
 def _can_fuse(u: Tensor, weight: Tensor, *others: Tensor) -> bool:
     if torch.compiler.is_compiling() or why_no_cpu_kernels(u) or is_transformed(u, weight, *others):
         return False
-    return weight.shape[1] <= _MOST_CLASSES and all(type(x) in PLAIN_TYPES and x.dtype == u.dtype for x in (u, weight, *others))
+    return weight.shape[1] <= _MOST_CLASSES and all(
+        type(x) in PLAIN_TYPES and x.dtype == u.dtype for x in (u, weight, *others)
+    )

@@ -19,7 +19,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 
 
-
 def subroutine(function: _Function) -> _Function:
     """A function that only kernels call. It is compiled and cached as part of them."""
     return cast(_Function, numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS))
@@ -51,5 +50,3 @@ def compile_kernel(function: Callable[..., None], arguments: list[Any]) -> Any:
 @cache
 def _sources(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
-
-

@@ -122,7 +122,9 @@ class Array:
     def at(self, index: Index, step: int | None = None) -> "Array":
         """The array that starts at this index."""
         code, offset = self.pointer.code, index if self.step == 1 else index * self.step
-        address = f"getelementptr {code.number}, {self.pointer}, {offset if isinstance(offset, Value) else f'i64 {offset}'}"
+        address = (
+            f"getelementptr {code.number}, {self.pointer}, {offset if isinstance(offset, Value) else f'i64 {offset}'}"
+        )
         return Array(code.emit("ptr", address), step or self.step)
 
     def read(self, index: Index, count: int) -> Value:
@@ -209,7 +211,9 @@ class Code:
 
     def _argument(self, kind: str) -> Value:
         self._arguments += 1
-        return self.emit(kind, f"load {kind}, {self.emit('ptr', f'getelementptr i64, ptr %words, i64 {self._arguments - 1}')}")
+        return self.emit(
+            kind, f"load {kind}, {self.emit('ptr', f'getelementptr i64, ptr %words, i64 {self._arguments - 1}')}"
+        )
 
     def share(self, count: Value) -> tuple[Value, Value]:
         """The start and the end of this part's share of range(count)."""

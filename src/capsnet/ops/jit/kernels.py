@@ -84,5 +84,3 @@ def _address(tensor: Tensor, dtype: torch.dtype) -> int:
 def partition(count: int, part: int, parts: int) -> tuple[int, int]:
     """The start and the end of this part's share of range(count)."""
     return count * part // parts, count * (part + 1) // parts
-
-

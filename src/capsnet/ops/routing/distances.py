@@ -42,4 +42,3 @@ class DistanceSum(NamedTuple):
             for some, theirs, scale in zip(children, matrices, shares, strict=True)
         ]
         return torch.cat(pieces, 1) if self.by_child else torch.stack(pieces).sum(0)
-

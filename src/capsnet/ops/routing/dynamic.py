@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.ops.checks import check_backend, check_iterations, check_operand, check_votes, is_autocasting, without_autocast
+from capsnet.ops.checks import (
+    check_backend,
+    check_iterations,
+    check_operand,
+    check_votes,
+    is_autocasting,
+    without_autocast,
+)
 from capsnet.ops.operators import define_operator, is_exporting, is_transformed, why_no_cpu_kernels, why_no_triton
 from capsnet.ops.routing import factored, reference
 from capsnet.ops.routing.reference import Call

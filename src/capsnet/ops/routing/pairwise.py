@@ -27,12 +27,16 @@ class Pairwise:
         if isinstance(value, Pairwise):
             return value
         like = sweeps.weight
-        if isinstance(value, (int, float)):  # an input too, so that one which changes between steps compiles nothing new
+        if isinstance(
+            value, (int, float)
+        ):  # an input too, so that one which changes between steps compiles nothing new
             return cls(sweeps, given(0, ""), (_number(value, like.dtype, like.device),))
         tensor = broadcastable("logits and couplings", value, "B, I, J", sweeps.shape, like.dtype)
         if 0 in tensor.stride() and not tensor.requires_grad:  # it was expanded, and need not be read in full
             tensor = tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
-        return cls(sweeps, given_like(0, tensor.shape), (tensor if tensor.device == like.device else tensor.to(like.device),))
+        return cls(
+            sweeps, given_like(0, tensor.shape), (tensor if tensor.device == like.device else tensor.to(like.device),)
+        )
 
     def joined(self, other: Operand) -> tuple[Formula, Formula, Inputs]:
         """Both formulas, over one list of inputs."""

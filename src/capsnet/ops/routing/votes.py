@@ -70,7 +70,7 @@ class Votes:
 
     @classmethod
     def of_matrix_poses(cls, children: Tensor, weight: Tensor, **options: Any) -> Self:
-        """Each child is a flattened square matrix, and its vote is that matrix @ weight[i, j], with weight (I, J, n, n)."""
+        """For children that are flattened square poses, and a weight (I, J, n, n). A vote is pose @ weight[i, j]."""
         votes = cls(children, acting_on_rows(weight), blocks=weight.shape[2], **options)
         votes._block = weight.mT
         return votes
@@ -147,7 +147,9 @@ class Votes:
         factors = None if factors is None else self._by_parent("factors", factors)
         if sums := self._sums():
             return self._result(sums, sums.squared_distances(centres, factors))
-        return self._sum_distances(DistanceSum(by_child=True), centres, centres.new_ones(()).expand_as(centres) if factors is None else factors)
+        return self._sum_distances(
+            DistanceSum(by_child=True), centres, centres.new_ones(()).expand_as(centres) if factors is None else factors
+        )
 
     def spread(self, centres: Tensor, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · (û[b, i, j, e] − centres[b, j, e])², as (B, J, E)."""
@@ -193,7 +195,9 @@ class Votes:
         if recording not in self._kernels:
             u, weight = self.children, self.weight if self._block is None else self._block
             backend = sweep_backend(u, weight)
-            self._kernels[recording] = FusedSums(u.to(self._dtype), weight.to(self._dtype), backend) if backend else None
+            self._kernels[recording] = (
+                FusedSums(u.to(self._dtype), weight.to(self._dtype), backend) if backend else None
+            )
         return self._kernels[recording]
 
     def _linear_sums(self) -> FusedSums | None:
@@ -223,7 +227,9 @@ class Votes:
         return by_child.unflatten(1, (by_child.shape[1] // types, types))
 
     def _by_pair(self, name: str, value: Any) -> Any:
-        return value if isinstance(value, Pairwise) else broadcastable(name, value, "B, I, J", self.shape[:3], self._dtype)
+        return (
+            value if isinstance(value, Pairwise) else broadcastable(name, value, "B, I, J", self.shape[:3], self._dtype)
+        )
 
     def _by_parent(self, name: str, value: Tensor) -> Tensor:
         value = broadcastable(name, value, "B, J, E", self._parents_shape, self._dtype)

@@ -1,8 +1,8 @@
 """Formulas of the votes, and their evaluation in plain torch, which every kernel is tested against.
 
 A formula has a value at each index of its axes: b the sample, i the child, j the parent and e a vote's component.
-Tensors here are (B, J, E) if they have components, and else (B, I, J), with size 1 where they do not vary. Equal formulas are one object, so they are quick to
-compare, and what two of them share is computed once.
+Tensors here are (B, J, E) if they have components, and else (B, I, J), with size 1 where they do not vary.
+Equal formulas are one object, so they are quick to compare, and what two of them share is computed once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -66,8 +66,8 @@ class Moments(NamedTuple):
 class Layer(NamedTuple):
     """What the votes come from."""
 
-    u: Tensor  # (B, I, D), as the back end has laid it out
-    weight: Tensor  # (T, J, E / repeats, D / repeats), contiguous. Child i uses matrix i % T
+    u: Tensor  # (B, I, D). This and the weight lie in memory as the back end wants them
+    weight: Tensor  # (T, J, E / repeats, D / repeats). Child i uses matrix i % T
     backend: str
 
     @property

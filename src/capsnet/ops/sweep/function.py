@@ -5,6 +5,7 @@ the node that all of them depend on turns the terms into gradients in one go. Hi
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,13 @@ class Sweeps:
         return _Sweep.apply(self._terms, self._backend, program, *self._operands, *inputs)
 
 
+def reference(program: Program, u: Tensor, weight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The same results from stored votes."""
+    with without_autocast(u.device):
+        votes = torch.cat([dense_votes(vector, weight) for vector in u.split(weight.shape[3], 2)], 3)
+        return evaluate(program, votes, inputs)
+
+
 def _backward_pass() -> int:
     return torch._C._current_graph_task_id()
 
@@ -40,7 +48,8 @@ class _LayOut(torch.autograd.Function):
     def forward(ctx: Any, terms: Terms, backend: str, u: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         ctx.terms, ctx.backend, ctx.is_contiguous = terms, backend, u.is_contiguous()
         ctx.set_materialize_grads(False)
-        operands = passes.kernels(backend).lay_out_children(u).detach(), weight.contiguous().detach()
+        kernels = passes.kernels(backend)
+        operands = kernels.lay_out_children(u).detach(), kernels.lay_out_weight(weight).detach()
         ctx.save_for_backward(*operands)
         return operands
 
@@ -72,13 +81,7 @@ class _Sweep(torch.autograd.Function):
         (u, weight, *saved), program, wanted = ctx.saved_tensors, ctx.program, ctx.needs_input_grad[5:]
         layer, inputs = Layer(u, weight, ctx.backend), saved[: len(wanted)]
         if not all(map(is_plain_backward, grads)):
-
-            def reference(u: Tensor, weight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-                vectors = u.unflatten(2, (layer.repeats, -1)).unbind(2)
-                return evaluate(program, torch.cat([dense_votes(x, weight) for x in vectors], 3), inputs)
-
-            with without_autocast(u.device):
-                return None, None, None, *torch.func.vjp(reference, u, weight, *inputs)[1](grads)
+            return None, None, None, *torch.func.vjp(partial(reference, program), u, weight, *inputs)[1](grads)
         if isinstance(program, Moments):
             program, inputs, grads = passes.moments_as_sums(program, inputs, saved[len(wanted) :], grads)  # type: ignore[assignment]
         found, terms = passes.backward(layer, program, inputs, grads, [*wanted, False][: len(inputs)])

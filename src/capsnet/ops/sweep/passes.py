@@ -16,7 +16,7 @@ _MOST_KEPT = 2**22  # pairs of a child and a parent. Beyond it couplings are wor
 
 
 class Term(NamedTuple):
-    """One sweep's part of the votes' gradient. The parts are added up before they meet the matrices, which they do once."""
+    """One sweep's part of the votes' gradient. The parts are added up, and then meet the matrices once."""
 
     formula: Formula
     inputs: list[Tensor]
@@ -33,8 +33,14 @@ def forward(layer: Layer, program: Program, inputs: Sequence[Tensor]) -> tuple[T
     partials = kernels(layer.backend).sweep(layer, outputs, inputs)
     if isinstance(program, Moments):
         return joined_moments(partials, program.least)
-    joins = (torch.maximum if output.reduction == "max" else torch.add for output in outputs)
-    return tuple(map(reduce, joins, partials))
+    return tuple([_joined(parts, output.reduction) for parts, output in zip(partials, outputs, strict=True)])
+
+
+def _joined(parts: Sequence[Tensor], reduction: str) -> Tensor:
+    """A card's many parts come as one tensor, and a CPU's few as a list."""
+    if isinstance(parts, Tensor) and len(parts) > 1:
+        return parts.amax(0) if reduction == "max" else parts.sum(0)
+    return reduce(torch.maximum if reduction == "max" else torch.add, parts)
 
 
 def backward(

@@ -5,13 +5,23 @@ over a vote's components likewise ends a phase. Everything is computed as early 
 """
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from capsnet.ops.sweep.formula import REDUCED, VOTES, Formula, Moments, Output, Program, apply, constant, in_order, so_far
+from capsnet.ops.sweep.formula import (
+    REDUCED,
+    VOTES,
+    Formula,
+    Moments,
+    Output,
+    Program,
+    apply,
+    constant,
+    in_order,
+    so_far,
+)
 
 
 class Time(NamedTuple):
@@ -50,11 +60,10 @@ def as_outputs(program: Program) -> tuple[Output, ...]:
 
 def joined_moments(parts: Sequence[Sequence[Tensor]], least: float) -> tuple[Tensor, ...]:
     """The mass, the mean and the variance, given each of the three running sums in several parts."""
-    masses, means, squares = [x.mT for x in parts[0]], parts[1], parts[2]
-    mass, mean, total = masses[0], means[0], squares[0]
-    if len(masses) > 1:
-        mass, weights = reduce(torch.add, masses), [x + least for x in masses]
-        mean = reduce(torch.add, map(torch.mul, means, weights)).div_(mass + least)
-        shifts = (x.addcmul_((own - mean).square_(), weight) for x, own, weight in zip(squares, means, weights, strict=True))
-        total = reduce(torch.add, shifts)
-    return mass.mT, mean, total.addcmul_(mean, mean, value=-least * len(masses)).div_(mass + least)
+    mass, mean, squares = (x[0] for x in parts)
+    if (count := len(parts[0])) > 1:
+        masses, means, by_part = (x if isinstance(x, Tensor) else torch.stack(list(x)) for x in parts)
+        mass, weights = masses.sum(0), masses.mT + least
+        mean = (weights * means).sum(0).div_(mass.mT + least)
+        squares = by_part.addcmul_((means - mean).square_(), weights).sum(0)
+    return mass, mean, squares.addcmul_(mean, mean, value=-least * count).div_(mass.mT + least)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from capsnet import ops
-from capsnet.ops.routing.triton import selfcheck
+from capsnet.ops import selfcheck
 from tests.ops.routing.triton.layers import assert_close, draw, expected, results
 
 pytestmark = pytest.mark.filterwarnings("error:capsnet's Triton kernels")

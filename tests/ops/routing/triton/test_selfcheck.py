@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from capsnet import ops
+from capsnet.ops import selfcheck as verdicts
 from capsnet.ops.routing import dynamic, factored
 from capsnet.ops.routing.reference import Call
 from capsnet.ops.routing.triton import selfcheck
@@ -100,7 +101,7 @@ def test_a_trial_inside_checkpointing_or_a_transform(kernels):
     u, weight = draw("cpu", 3, 4, 2, 8, 16).values()
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         torch.utils.checkpoint.checkpoint(ops.dynamic_routing, u, weight, use_reentrant=False).sum().backward()
-        selfcheck._passed.clear()
+        verdicts._passed.clear()
         found = torch.func.grad(lambda u: ops.dynamic_routing(u, weight).sum())(u.detach())
     torch.testing.assert_close(found, u.grad)
 
@@ -128,7 +129,7 @@ def test_the_compiler_takes_the_kernels_once_an_eager_call_has_tried_them(device
 
     compiled = torch.compile(route, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     compiled()
-    assert not selfcheck._passed
+    assert not verdicts._passed
     route()
     compiled()
     assert ["triton_routing" in code for code in graphs] == [False, True]

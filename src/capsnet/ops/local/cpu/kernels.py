@@ -7,8 +7,8 @@ from torch import Tensor
 from capsnet.ops.jit import algebra
 from capsnet.ops.jit.algebra import NO, ONE, VECTOR, add_scaled, combine, dot_rows, fill, multiply, transpose
 from capsnet.ops.jit.compiler import compile_as_written, subroutine
-from capsnet.ops.jit.simd import LANES, Pointer, at, load, numbers, reduce_add, splat, store, vectors
 from capsnet.ops.jit.kernels import Indices, partition, staged_kernel
+from capsnet.ops.jit.simd import LANES, Pointer, at, load, numbers, reduce_add, splat, store, vectors
 
 
 class LayerRecord(NamedTuple):

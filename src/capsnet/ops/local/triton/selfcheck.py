@@ -9,7 +9,7 @@ from torch import Tensor
 from capsnet.ops.local import reference
 from capsnet.ops.local.reference import Call
 from capsnet.ops.local.triton.tiling import Tile, choose_tile
-from capsnet.ops.routing.triton.selfcheck import TOLERANCE, compare, verified
+from capsnet.ops.selfcheck import TOLERANCE, compare, verified
 
 _TILES = 3  # of positions, and part of another
 

@@ -1,6 +1,6 @@
-"""The forward and the backward kernel for stored votes, and the records that `layer`, `forward` and `backward` point to.
+"""The kernels for stored votes, and the records that `layer`, `forward` and `backward` point to.
 
-Samples lie along the vector lanes. Shapes that start with `blocks` or `parts` count vectors, and the others count numbers.
+Samples lie along the vector lanes. Shapes that start with `blocks` or `parts` count vectors, and the others numbers.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from torch import Tensor
 from capsnet.ops.jit import algebra
 from capsnet.ops.jit.algebra import VECTOR, add_scaled, combine, dot_rows, fill, sum_lanes, transpose
 from capsnet.ops.jit.compiler import compile_as_written, subroutine
-from capsnet.ops.jit.simd import LANES, Pointer, at, numbers, splat, vectors
 from capsnet.ops.jit.kernels import partition, staged_kernel
+from capsnet.ops.jit.simd import LANES, Pointer, at, numbers, splat, vectors
 
 SUMS, TOTAL = range(2)
 

@@ -23,7 +23,11 @@ def allocate(u: Tensor, weight: Tensor, prior: object, bias: object, passes: int
     (batch, children, in_dim), size = u.shape, weight.shape[1] * weight.shape[2]
     result = u.new_empty((batch, *weight.shape[1:3]))
     if not _stores_votes(u, weight):
-        return result, u.new_empty((passes, 2, *weight.shape[1:3], batch)), u.new_empty((children, in_dim, padded(batch)))
+        return (
+            result,
+            u.new_empty((passes, 2, *weight.shape[1:3], batch)),
+            u.new_empty((children, in_dim, padded(batch))),
+        )
     is_folded = batch < LANES
     blocks = batch if is_folded else (batch + LANES - 1) // LANES
     rows = (children + LANES - 1) // LANES * LANES if is_folded else children

@@ -71,7 +71,9 @@ def _by_type(x: Tensor, types: int) -> Tensor:
     return x.unflatten(1, (-1, types)).permute(2, 1, 0, 3).flatten(1, 2)
 
 
-def _lay_out(weight: Tensor, prior: Tensor | None, state: Tensor, votes: Tensor, leaky: bool) -> tuple[int, LayerRecord]:
+def _lay_out(
+    weight: Tensor, prior: Tensor | None, state: Tensor, votes: Tensor, leaky: bool
+) -> tuple[int, LayerRecord]:
     """The number of parts, and what the kernels are told of the layer."""
     (children, batch, size), (blocks, passes, *_) = votes.shape, state.shape
     folded, (parents, out_dim) = batch < LANES, weight.shape[1:3]

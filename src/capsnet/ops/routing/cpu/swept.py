@@ -15,8 +15,8 @@ from capsnet.ops.sweep.formula import VOTES, Formula, Layer, Output, apply, give
 
 
 def forward(
-    result: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, state: Tensor, children: Tensor,
-    count: int, leaky: bool,
+    result: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, state: Tensor,
+    children: Tensor, count: int, leaky: bool,
 ) -> None:  # fmt: skip
     layer, (sums, totals) = _layer(children, weight, u.shape[0]), _unpacked(state)
     children[..., u.shape[0] :] = 0

@@ -123,11 +123,11 @@ class _Writer:
             if self.wants_weight:
                 for k in code.loop(0, (last - first) * self.parents * self.pair_size, LANES):
                     self._matrix_sums(0, 0)[k] = code.constant(0, code.vector(LANES))
-            for self.index["b"] in code.loop(*samples, WIDTH):
+            for _ in self._loop("b", *samples, WIDTH):
                 # Lanes past the batch may hold NaN, and the weight's gradient sums over the lanes.
                 self.is_sample = code.lanes_below(self.batch - self.index["b"])
                 self._start_block(start < first)
-                for self.index["i"] in code.loop(first, last):
+                for _ in self._loop("i", first, last):
                     self.in_tile = self.index["i"] - first
                     self._write_child()
                 self._end_block()
@@ -135,13 +135,18 @@ class _Writer:
                 self._finish_matrices(first, last)
         return Compiled(code.compile(), self.used, self.own_size * WIDTH, self.parent_size * WIDTH, self.pair_size)
 
+    def _loop(self, axis: str, start: Index, stop: Index, step: int = 1) -> Iterator[None]:
+        for index in self.code.loop(start, stop, step):
+            self.index[axis] = index
+            yield
+
     def _start_block(self, has_sums: Value) -> None:
         """Fetch the parents' tensors, and the sums over the earlier tiles if there are any."""
         starts = [-math.inf if output.reduction == "max" else 0 for output in self.outputs]
         for k in (k for k, output in enumerate(self.outputs) if output.axes == "b"):
             place = self.results[k].at("b", **self.index)
             place[0] = place[0].where(has_sums, starts[k])
-        for self.index["j"] in self.code.loop(0, self.parents):
+        for _ in self._loop("j", 0, self.parents):
             for k in (k for k, output in enumerate(self.outputs) if output.axes == "bj"):
                 place = self.results[k].at("bj", **self.index)
                 place[0] = place[0].where(has_sums, starts[k])
@@ -152,7 +157,7 @@ class _Writer:
                     self._slot(k)[e] = self.results[k].at("bje", **self.index, e=e)[0].where(has_sums, 0)
 
     def _end_block(self) -> None:
-        for self.index["j"] in self.code.loop(0, self.parents):
+        for _ in self._loop("j", 0, self.parents):
             for k in self.summed:
                 for e in range(self.sizes.out_dim):
                     self.results[k].at("bje", **self.index, e=e)[0] = self._slot(k)[e]
@@ -172,7 +177,7 @@ class _Writer:
         for stage in range(schedule.stages):
             self._start_stage(stage)
             outside = dict(self.values)
-            for self.index["j"] in code.loop(0, self.parents):
+            for _ in self._loop("j", 0, self.parents):
                 if stage == 0:
                     self._prefetch_pair()
                 for phase in range(1 + max(schedule.ready(x).phase for x in schedule.formulas)):
@@ -182,7 +187,9 @@ class _Writer:
             self.grad_u.at("bie", **self.index, e=d)[0] = self._slot("grad child")[d]
 
     def _prefetch_pair(self) -> None:
-        inputs = [self.inputs[int(x.number)] for x in self.schedule.formulas if (x.operation, x.axes) == ("input", "bij")]
+        inputs = [
+            self.inputs[int(x.number)] for x in self.schedule.formulas if (x.operation, x.axes) == ("input", "bij")
+        ]
         for array in [*inputs, *(self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij")]:
             self._prefetch(array, "bij")
         size = self.sizes.rows * self.sizes.columns
@@ -218,7 +225,9 @@ class _Writer:
         for k in outputs:
             if k not in self.summed:
                 self._write_output(k, self._value(self.outputs[k].formula))
-        self._write_components([x for x in formulas if x.operation == "sum_e"], [k for k in outputs if k in self.summed])
+        self._write_components(
+            [x for x in formulas if x.operation == "sum_e"], [k for k in outputs if k in self.summed]
+        )
 
     def _write_components(self, sums: list[Formula], outputs: list[int]) -> None:
         code, sizes, gradient = self.code, self.sizes, self.gradient
@@ -246,9 +255,9 @@ class _Writer:
         place[0] = value if "i" in axes else place[0].at_least(value) if reduction == "max" else place[0] + value
 
     def _finish_matrices(self, first: Value, last: Value) -> None:
-        for self.index["i"] in self.code.loop(first, last):
+        for _ in self._loop("i", first, last):
             self.first_matrix = self._first_matrix(self.grad_weight)
-            for self.index["j"] in self.code.loop(0, self.parents):
+            for _ in self._loop("j", 0, self.parents):
                 sums = self._matrix_sums(self.index["i"] - first, self.index["j"])
                 products.finish_matrix_gradient(self.sizes, sums, self._matrix())
 

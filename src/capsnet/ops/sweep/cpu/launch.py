@@ -19,7 +19,7 @@ _TILE_BYTES = 2**18  # of matrices and their gradients in use at a time, which a
 _USUAL_WORK = 2**19  # numbers. Asking for one size saves making a view for each sweep
 _LEAST_TILE = 8  # children, since the parents' tensors are copied for each tile
 
-lay_out_children, contiguous = samples_last, samples_first
+lay_out_children, lay_out_weight, contiguous = samples_last, Tensor.contiguous, samples_first
 
 
 class _Plan(NamedTuple):
@@ -81,7 +81,11 @@ def _plan(layer: Layer, outputs: tuple[Output, ...], gradient: VoteGradient | No
 
 @lru_cache(maxsize=1024)
 def _plan_for(
-    shapes: tuple[int, ...], dtype: torch.dtype, threads: int, outputs: tuple[Output, ...], gradient: VoteGradient | None
+    shapes: tuple[int, ...],
+    dtype: torch.dtype,
+    threads: int,
+    outputs: tuple[Output, ...],
+    gradient: VoteGradient | None,
 ) -> _Plan:
     batch, children, types, parents, rows, columns, repeats = shapes
     sizes, blocks = Sizes(dtype, rows, columns, repeats, types < children), padded(batch) // WIDTH

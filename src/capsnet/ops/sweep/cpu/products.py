@@ -1,4 +1,4 @@
-"""The three products with one child's matrix for one parent: its vote, and the gradients of the child and the matrix."""
+"""The three products for one child and one parent: the vote, and the gradients of the child and the matrix."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +57,13 @@ def _chunks(count: int, most: int) -> list[range]:
 
 
 def _product(
-    code: Code, wanted: range, starts: list[Value], matrix: Array, shape: tuple[int, int], steps: tuple[int, int], x: Array
+    code: Code,
+    wanted: range,
+    starts: list[Value],
+    matrix: Array,
+    shape: tuple[int, int],
+    steps: tuple[int, int],
+    x: Array,
 ) -> list[Value]:
     """The wanted components of starts + matrix @ x, in which the matrix, with these strides, is repeated."""
     height, depth = shape

@@ -1,0 +1,130 @@
+"""The jobs that gpu.py runs, each in a process of its own. The last line that one prints is JSON."""
+
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Job = Callable[[], Any]
+ROUNDS = 30
+
+
+class Case(NamedTuple):
+    title: str
+    versions: tuple[str, ...] = ("plain", "compiled", "capsnet")
+
+
+CASES = {
+    "routing": Case("`dynamic` layer"),
+    "large": Case("`dynamic` layer, 100 parents"),
+    "em": Case("`em` layer"),
+    "distance": Case("`distance` layer", ("plain", "capsnet")),
+    "attention": Case("`attention` layer", ("plain", "capsnet")),
+    "matrix": Case("`matrix` model", ("plain", "capsnet")),
+    "step": Case("Training step of the 2017 model"),
+}
+TRAININGS = {  # the task, the score and the steps
+    "small": ("classification", "accuracy", 300),
+    "voting": ("detection", "recall", 150),
+    "caps-unet": ("segmentation", "dice", 150),
+}
+
+
+def make_job(name: str, version: str) -> Job:
+    """A forward and a backward pass. It returns something for the versions to agree on."""
+    import cases
+    import measure
+    import torch
+
+    import capsnet
+
+    if name in ("routing", "large", "step"):
+        return measure.make_job(cases.COMPARED.get(name, cases.Case("", "routing", 128, parents=100)), version)
+    torch.manual_seed(0)
+    backend = "auto" if version == "capsnet" else "reference"
+    if name == "matrix":
+        model = capsnet.create_model(name, input_shape=(1, 28, 28), num_classes=10, backend=backend)
+        x, forward = torch.rand(128, 1, 28, 28), lambda x: model(x).poses
+    else:
+        forward = model = capsnet.nn.CapsuleLinear(1152, 8, 10, 16, routing=name, backend=backend)
+        x = capsnet.ops.squash(torch.randn(128, 1152, 8)).requires_grad_()
+    forward, upstream = torch.compile(forward) if version == "compiled" else forward, torch.randn(128, 10, 16)
+
+    def job() -> torch.Tensor:
+        parents = forward(x)
+        torch.autograd.grad(parents, [*model.parameters(), *[x] * x.requires_grad], upstream)
+        return parents.detach()
+
+    return job
+
+
+def speed(device: str, name: str) -> dict[str, dict[str, float]]:
+    """Median seconds of each version, which take turns: launched from Python and, but for a step, as a CUDA graph."""
+    import measure
+    import torch
+
+    torch.set_default_device(device)
+    torch.backends.cudnn.allow_tf32 = False
+    if device != "cpu":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    jobs = {version: make_job(name, version) for version in CASES[name].versions}
+    answers = {version: job() for version, job in jobs.items()}
+    for version, found in answers.items():
+        if not (error := (found - answers["capsnet"]).norm() / found.norm()) < 1e-3:
+            raise SystemExit(f"{version} and capsnet disagree: the relative error is {error:.1e}")
+    ways = {"from Python": jobs}
+    if device != "cpu" and name != "step":
+        ways["as a CUDA graph"] = {version: _captured(job) for version, job in jobs.items()}
+    print("ready", flush=True)
+    input()
+    result = {}
+    for way, versions in ways.items():
+        rounds = [[measure.seconds(job) for job in versions.values()] for _ in range(ROUNDS if device != "cpu" else 1)]
+        result[way] = dict(zip(versions, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return result
+
+
+def _captured(job: Job) -> Job:
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    job()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        job()
+    return lambda job=job: graph.replay()  # the job holds the tensors that the graph reads
+
+
+def training(device: str, model: str) -> float:
+    """On the built-in digits, or on the demo's drawn keys. The model is scored on the CPU, from its file."""
+    import capsnet
+    from capsnet.cli import demo
+
+    task, score, steps = TRAININGS[model]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data: list[Any] = ["digits"] * 2
+        if task == "detection":
+            data = [folder / "train" / "labels.csv", folder / "new" / "labels.csv"]
+            demo._write_scenes(folder / "train", range(2), keys=12)
+            demo._write_scenes(folder / "new", range(2, 4), keys=8)
+        elif task == "segmentation":
+            data = [folder / "train", folder / "new"]
+            demo._write_masks(data[0], range(10))
+            demo._write_masks(data[1], range(10, 13))
+        capsnet.train(data[0], folder / "run", model=model, steps=steps if device != "cpu" else 2, device=device)
+        return capsnet.evaluate(capsnet.load(folder / "run", device="cpu"), data[1])[score]
+
+
+def machine(device: str) -> str:
+    import torch
+    import triton
+
+    name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    return f"{name}, PyTorch {torch.__version__}, Triton {triton.__version__}"
+
+
+if __name__ == "__main__":
+    print(json.dumps({"speed": speed, "training": training, "machine": machine}[sys.argv[1]](*sys.argv[2:])))

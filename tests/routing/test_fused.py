@@ -1,0 +1,86 @@
+"""Each rule gives the same through the sweeps, where its couplings are never stored, as through stored votes."""
+
+import copy
+
+import pytest
+import torch
+
+from capsnet import CapsnetError, nn
+from capsnet.ops import Votes
+from capsnet.ops.routing import fused
+from capsnet.routing import Routed, Routing
+from capsnet.routing.em import EMRouting
+from tests.ops.routing.operands import assert_close, differentiate, poisoned_buffers
+
+RULES = ["distance", "scaled-distance", "attention", "top-down", "inverted", "self", "em"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+pytestmark = pytest.mark.filterwarnings("error:capsnet's Triton kernels")
+
+
+@pytest.fixture(autouse=True)
+def fuse_small_layers(monkeypatch):
+    monkeypatch.setattr(fused, "_FEWEST_VOTES", 1)
+    torch.manual_seed(0)
+
+
+def check(layer, u, mask=None, device="cpu"):
+    def run(layer, u):
+        output = layer(u.requires_grad_(), None if mask is None else mask.to(u.device))
+        assert output.is_contiguous()
+        return differentiate(output.cpu(), {"u": u, **dict(layer.named_parameters())})
+
+    exact = copy.deepcopy(layer).double()
+    exact.backend = "reference"
+    with poisoned_buffers(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = run(layer.to(device), u.to(device, copy=True))
+    assert "_Sweep" in {event.key for event in profile.key_averages()}
+    assert_close({name: x.cpu() for name, x in found.items()}, run(exact, u.double()), 1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rule_with_absent_children(rule, device):
+    u, mask = torch.randn(19, 24, 3) / 3, torch.rand(19, 24) > 0.2
+    check(nn.CapsuleLinear(24, 3, 4, 5, routing=rule), u.where(mask[..., None], torch.nan), mask, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_em_over_windows_of_matrix_poses(device):
+    layer = nn.CapsuleConv(2, 4, 3, 4, 3, padding=1, routing="em", iterations=2, matrix_poses=True)
+    check(layer, torch.randn(2, 4, 4, 2, 4) / 3, torch.rand(2, 4, 4, 2) > 0.2, device)
+
+
+class Nearest(Routing):
+    """Uses each sum, and what only real tensors have."""
+
+    def route(self, votes):
+        centres = votes.weighted_sum(torch.ones(()))
+        logits = votes.agreement(centres) - votes.squared_distances(centres, centres.square())
+        couplings = logits.view(len(logits), -1).softmax(1).view_as(logits)
+        return Routed(votes.spread(centres, couplings) + votes.moments(couplings)[2].view_as(centres), [couplings])
+
+
+def test_a_rule_of_ones_own_gets_plain_tensors_from_the_kernels():
+    check(nn.CapsuleLinear(24, 3, 4, 5, routing=Nearest()), torch.randn(19, 24, 3) / 3)
+
+
+def test_a_subclass_with_its_own_route_gets_plain_tensors():
+    class Logged(EMRouting):
+        def route(self, votes):
+            self.routed = super().route(votes)
+            return self.routed
+
+    layer = nn.CapsuleLinear(24, 3, 4, 5, routing=Logged(iterations=2))
+    layer(torch.randn(19, 24, 3))
+    assert layer.routing.routed.couplings[-1].shape == (19, 24, 4)
+
+
+def test_a_fused_pass_says_what_it_cannot_do():
+    logits = Votes(torch.randn(19, 24, 3), torch.randn(24, 4, 5, 3)).fused().agreement(torch.ones(()))
+    with pytest.raises(AttributeError, match=r"no topk.*fused = False"):
+        logits.topk(2)
+    with pytest.raises(CapsnetError, match="not over axis 0"):
+        logits.softmax(0)
+    with pytest.raises(CapsnetError, match=r"19×24×4.*shape 3"):
+        logits + torch.ones(3)
