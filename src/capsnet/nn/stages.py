@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
 from capsnet.nn.convolution import Convolution
+from capsnet.nn.fusion import ACTIVATIONS, FusedSequential
 from capsnet.nn.primary import BATCH_NORMS
+from capsnet.ops.convolution import convolution
+from capsnet.ops.normalisation import max_pool
 from capsnet.settings import Count
 
 Sizes = tuple[Count, ...]
+Activation = Literal["relu", "silu"]
 
 # By rank: the kernel's side, and the longest side that is not halved again.
 _KERNEL_SIDE = {1: 7, 2: 3, 3: 3}
@@ -37,7 +41,7 @@ class Window(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A convolution, followed by batch normalisation and a ReLU."""
+    """A convolution, followed by batch normalisation and an activation."""
 
     channels: Count
     window: Window
@@ -61,21 +65,32 @@ def fit_stages(size: Sequence[int], width: int, first_positions: int) -> tuple[t
     return tuple(stages), _halving(size, _SHORTEST_SIDE)
 
 
-def build_stages(stages: Sequence[Stage], input_shape: Sequence[int]) -> tuple[torch.nn.Sequential, list[int]]:
-    """The stages as a module, and the shape of its output, channels first."""
+class PooledConvolution(Convolution):
+    """A convolution at every position, and then a max pool in place of its stride."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dense = convolution(x, self.weight, self.bias, padding=self.padding, backend=self.backend)
+        return max_pool(dense, tuple(map(min, self.stride, dense.shape[2:])))
+
+
+def build_stages(
+    stages: Sequence[Stage], input_shape: Sequence[int], activation: Activation = "relu", pools: bool = False
+) -> tuple[torch.nn.Sequential, list[int]]:
+    """The stages as a module, and the shape of its output, channels first. If it `pools`, a stride is a max pool."""
     channels, *size = input_shape
     layers: list[torch.nn.Module] = []
     for width, window in stages:
-        size = window.applied_to(size)
+        (kernel, stride), strided = window, window.applied_to(size)
+        kind = PooledConvolution if pools and max(stride) > 1 else Convolution
+        size = [max(1, side // step) for side, step in zip(size, stride, strict=True)] if pools else strided
         normalised = math.prod(size) > 1  # one position of one sample has no deviation
-        kernel, stride = window
         layers += [
-            Convolution(len(size), channels, width, kernel, stride=stride, padding=window.padding, bias=not normalised),
+            kind(len(size), channels, width, kernel, stride=stride, padding=window.padding, bias=not normalised),
             BATCH_NORMS[len(size)](width) if normalised else torch.nn.Identity(),
-            torch.nn.ReLU(inplace=True),
+            ACTIVATIONS[activation](inplace=True),
         ]
         channels = width
-    return torch.nn.Sequential(*layers), [channels, *size]
+    return FusedSequential(*layers), [channels, *size]
 
 
 def cell_means(features: Tensor, grid: Sequence[int]) -> Tensor:

@@ -1,0 +1,52 @@
+from copy import deepcopy
+
+import pytest
+import torch
+
+from capsnet.nn import fusion
+from capsnet.nn.stages import Stage, Window, build_stages
+
+STAGES = [Stage(12, Window((3, 3), (2, 2))), Stage(16, Window((3, 3), (1, 1)))]
+
+
+def both_ways(activation="relu", pools=False):
+    fused, shape = build_stages(STAGES, (3, 33, 30), activation, pools)
+    for name, vector in fused.state_dict().items():
+        if vector.ndim == 1:
+            vector.uniform_(0.5, 2) if "var" in name else vector.normal_()
+    x = torch.randn(16, 3, 33, 30).to(memory_format=torch.channels_last)
+    return fused, torch.nn.Sequential(*deepcopy(fused)), x, shape
+
+
+@pytest.mark.parametrize(("activation", "pools"), [("relu", False), ("silu", True)])
+def test_training_gives_what_the_layers_give_one_by_one(activation, pools):
+    fused, plain, x, shape = both_ways(activation, pools)
+    found, wanted, grad = fused(x), plain(x), torch.randn(len(x), *shape)
+    assert "BatchNormActivation" in found.grad_fn.name()
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+    gradients = (torch.autograd.grad(y, list(net.parameters()), grad) for y, net in ((found, fused), (wanted, plain)))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+@torch.no_grad()
+def test_folding_keeps_the_answer_and_follows_the_weights(monkeypatch):
+    fused, plain, x, _ = both_ways()
+    folded, convolution = [], fusion.convolution
+    monkeypatch.setattr(fusion, "convolution", lambda *a, **k: folded.append(1) or convolution(*a, **k))
+    for _ in range(2):
+        torch.testing.assert_close(fused.eval()(x), plain.eval()(x), rtol=1e-4, atol=1e-4)
+        fused[1].running_mean += 1
+        plain[1].running_mean += 1
+    assert len(folded) == 4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("training", [True, False])
+def test_a_hook_sees_its_own_layers_output(training):
+    fused, plain, x, _ = both_ways()
+    seen = []
+    fused[1].register_forward_hook(lambda layer, inputs, output: seen.append(output.clone()))
+    fused.train(training)(x)
+    torch.testing.assert_close(seen, [plain.train(training)[:2](x)])
