@@ -29,7 +29,7 @@ def test_one_prediction_imports_nothing_heavy_but_torch(tmp_path):
     Image.radial_gradient("L").resize((28, 28)).save(tmp_path / "a.png")
     imported = imported_by("predict", "pretrained:mnist", tmp_path / "a.png", "--device", "cpu")
     assert "torch" in imported
-    assert not imported & {"torch._dynamo", "sympy", "pandas", "sklearn", "matplotlib"}
+    assert not imported & {"torch._dynamo", "sympy", "numba", "scipy", "pandas", "sklearn", "matplotlib"}
     assert "capsnet.data.formats.discovery" not in imported
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from capsnet.data import Targets
-from capsnet.data.preprocess.augmentation import Augmentation
+from capsnet.data.preprocess.augmentation import Augmentation, _affine_grid
 
 EVERYTHING = Augmentation(shift=0.2, rotate=20, zoom=0.2, mirror=True, contrast=0.2, erase=0.3)
 
@@ -90,3 +90,10 @@ def test_targets_stay_on_their_pixels(size, amounts):
 def test_targets_that_are_not_geometric_are_left_alone():
     targets = Targets(np.arange(3))
     assert EVERYTHING.apply(torch.rand(3, 1, 8, 8), targets, seeded())[1] is targets
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 5, 8), (2, 1, 4, 7, 3)])
+def test_the_sampling_grid_is_torchs(shape):
+    matrices = torch.randn(shape[0], len(shape) - 2, len(shape) - 1)
+    wanted = torch.nn.functional.affine_grid(matrices, shape, align_corners=False)
+    torch.testing.assert_close(_affine_grid(matrices, torch.empty(shape)), wanted)

@@ -15,7 +15,8 @@ _PAGE = "explain.html"
 _NEW_SCENES = 4
 _SCENE: dict[str, Any] = {"size": (240, 336), "length": 60}
 # Capsules keep a turn or a size only if the drawing counts for much, and if those vary in training.
-_FOR_SLIDERS = {"reconstruction_weight": 0.01, "rotate": 25, "zoom": 0.2, "shift": 0.07, "erase": 0, "contrast": 0}
+_FOR_SLIDERS: dict[str, Any] = {"reconstruction_weight": 0.01, "rotate": 25, "zoom": 0.2, "shift": 0.07}
+_FOR_SLIDERS |= {"erase": 0, "contrast": 0, "model_options": {}}  # no preset, whose model has few parts to show
 
 
 def demo(*, out: Path | None = None, epochs: int | None = None, device: Device = "auto", as_json: Json = False) -> int:

@@ -84,9 +84,13 @@ class CapsuleModel(Model):
         """Standardised inputs (B, *input_shape) to class capsules (B, J, E)."""
         raise NotImplementedError(f"{type(self).__name__} must define encode(x).")
 
+    def class_poses(self, x: Tensor) -> Tensor:
+        """A batch with values in 0..1 to the class capsules that `forward` answers with."""
+        return self.encode(self.standardised(x))
+
     def forward(self, x: Tensor, target: Tensor | None = None) -> CapsuleOutput:
         """The class capsules of x, whose values lie in 0..1. With a target, also the reconstruction masked by it."""
-        poses = self.encode(self.standardised(x))
+        poses = self.class_poses(x)
         lengths = torch.linalg.vector_norm(poses, dim=-1)
         if target is None or self.decoder is None:
             return CapsuleOutput(poses, lengths)

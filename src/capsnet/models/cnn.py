@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.models.base import Batch, channels_last
+from capsnet.models.base import Batch
 from capsnet.models.classifier import ROUTING_OPTIONS, CapsuleModel, ModelOptions
 from capsnet.models.logits import cross_entropy, probabilities
-from capsnet.models.small import FittedOptions, Small, fitted
+from capsnet.models.small import FittedOptions, OnStages, Small, fitted
 from capsnet.nn import Convolution
 from capsnet.nn.stages import Stage, build_stages
 from capsnet.routing.vectors import direction
@@ -42,7 +42,7 @@ class Baseline(CapsuleModel):
     of the last hidden layer, so the decoder is told as much as a capsule model's.
     """
 
-    free_options = ("multi_label",)
+    free_options: ClassVar[tuple[str, ...]] = ("multi_label",)
 
     @classmethod
     def options_for_labels(cls, multi_label: bool) -> dict[str, object]:
@@ -86,11 +86,12 @@ class CNNOptions(BaselineOptions, FittedOptions):
     hidden_width: Count | None = None
 
 
-class CNN(Baseline):
+class CNN(Baseline, OnStages):
     """A CNN with the first layers and the parameter count of small. Train it beside small, to see what capsules add."""
 
     Options = CNNOptions
     recipe = Small.recipe
+    free_options = (*Baseline.free_options, *OnStages.free_options)
 
     @classmethod
     def options_for(cls, effort: float) -> dict[str, object]:
@@ -98,18 +99,18 @@ class CNN(Baseline):
 
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: CNNOptions, backend: str) -> None:
         super().__init__(input_shape, num_classes, fitted(options, input_shape), backend)
-        self.features, shape = build_stages(self.options.stages, input_shape)
+        shape = self._add_stages()
         channels, width = self._matching_widths(shape)
         channels, width = options.last_channels or channels, options.hidden_width or width
         self.options = replace(self.options, last_channels=channels, hidden_width=width)
         last = Stage(channels, self.options.primary_window)
-        self.last, shape = build_stages([last], shape)
+        self.last, shape = build_stages([last], shape, options.activation)
         self.dense = torch.nn.Linear(math.prod(shape) if options.head == "dense" else channels, width)
         self._add_read_out(width)
         self._add_decoder()
 
     def hidden(self, x: Tensor) -> Tensor:
-        features = self.last(self.features(channels_last(x))).flatten(2)
+        features = self.last(self.features(self.whitened(x))).flatten(2)
         return self.dense(features.flatten(1) if self.options.head == "dense" else features.mean(2)).relu()
 
     def _matching_widths(self, shape: list[int]) -> tuple[int, int]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from capsnet.errors import CapsnetError
-from capsnet.models.base import channels_last
 from capsnet.models.small import Small, SmallOptions
 from capsnet.nn import CapsuleLinear, Convolution
 from capsnet.nn.stages import cell_means
@@ -51,7 +50,7 @@ class ContextModel(Small):
             self.classes.routing.build(self.classes.shape)
 
     def encode(self, x: Tensor) -> Tensor:
-        first_map = self.features[:_LAYERS_IN_A_STAGE](channels_last(x))
+        first_map = self.features[:_LAYERS_IN_A_STAGE](self.whitened(x))
         children = self.primary(self.features[_LAYERS_IN_A_STAGE:](first_map))
         return self.classes(children if self.correlation is None else children * self.correlation(first_map))
 

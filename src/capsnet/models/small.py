@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from capsnet.models.base import Batch, TrainingDefaults, channels_last
 from capsnet.models.classifier import CapsuleModel, Depth, ModelOptions, StackOptions
-from capsnet.nn import PrimaryCapsules
+from capsnet.nn import PrimaryCapsules, Trace
 from capsnet.nn.losses import coupling_entropy
-from capsnet.nn.stages import Sizes, Stage, Window, build_stages, fit_stages
+from capsnet.nn.stages import Activation, Sizes, Stage, Window, build_stages, fit_stages
+from capsnet.nn.tracing import routing_calls
+from capsnet.nn.whitening import Whitening, whitened_shape
 from capsnet.routing.registry import options_of
 from capsnet.settings import Amount, Count
 
@@ -33,6 +35,10 @@ class FittedOptions(ModelOptions):
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(max_length=100)] | None = None
     primary_window: Window | None = None
     decoder_grid: Sizes | None = None
+    whitening: Window | None = None  # the patches that a fixed first layer whitens
+    activation: Activation = "relu"
+    max_pool: bool = False  # a stage's stride is a max pool after its convolution
+    mirror_average: bool = False  # test-time augmentation: a length is the mean over the input and its mirror image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +46,44 @@ class SmallOptions(FittedOptions, StackOptions):
     entropy_weight: Amount = 0.0  # of a loss that sends each child to one parent
 
 
-class Small(CapsuleModel):
+class OnStages(CapsuleModel):
+    """What `small` shares with its CNN: the first layers, and the second look in a mirror."""
+
+    free_options: ClassVar[tuple[str, ...]] = ("mirror_average",)
+
+    def _add_stages(self) -> list[int]:
+        """It returns the shape of their output."""
+        options = self.options
+        self.whitening = Whitening(self.input_shape, *options.whitening) if options.whitening else None
+        shape = _whitened_shape(options, self.input_shape)
+        self.features, output = build_stages(options.stages, shape, options.activation, options.max_pool)
+        return output
+
+    def whitened(self, x: Tensor) -> Tensor:
+        """Standardised inputs as the first stage takes them."""
+        return self.whitening(channels_last(x)) if self.whitening else channels_last(x)
+
+    def standardise_like(self, x: Tensor) -> None:
+        super().standardise_like(x)
+        if self.whitening:
+            self.whitening.fit((x.to(self.input_mean) - self.input_mean) / self.input_deviation)
+
+    def class_poses(self, x: Tensor) -> Tensor:
+        poses = super().class_poses(x)
+        if self.training or not self.options.mirror_average:
+            return poses
+        mirrored = super().class_poses(x.flip(-1))
+        lengths = torch.linalg.vector_norm(torch.stack([poses, mirrored]), dim=-1, keepdim=True)
+        return poses / lengths[0].clamp(min=1e-20) * lengths.mean(0)
+
+    def trace(self, x: Tensor) -> list[Trace]:
+        """The trace of each routing layer, for x and not for its mirror image."""
+        with routing_calls(self) as calls:
+            super().class_poses(x)
+        return [layer.trace(*arguments, **keywords) for layer, arguments, keywords in calls]
+
+
+class Small(OnStages):
     """The default. Fits itself to any signal, image or volume, and trains in minutes on a CPU."""
 
     Options = SmallOptions
@@ -55,7 +98,7 @@ class Small(CapsuleModel):
 
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: SmallOptions, backend: str) -> None:
         super().__init__(input_shape, num_classes, fitted(options, input_shape), backend)
-        self.features, (channels, *size) = build_stages(self.options.stages, input_shape)
+        channels, *size = self._add_stages()
         self._add_head(channels, size)
         self._add_decoder()
 
@@ -76,7 +119,7 @@ class Small(CapsuleModel):
         self.classes = self.class_capsules(positions, options.primary_types, options.primary_dim)
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.classes(self.primary(self.features(channels_last(x))))
+        return self.classes(self.primary(self.features(self.whitened(x))))
 
     def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
         if not self.options.entropy_weight:
@@ -88,13 +131,17 @@ class Small(CapsuleModel):
 
 
 def fitted(options: Fitted, input_shape: tuple[int, ...]) -> Fitted:
-    stages, window = fit_stages(input_shape[1:], options.width, options.first_positions)
+    stages, window = fit_stages(_whitened_shape(options, input_shape)[1:], options.width, options.first_positions)
     return replace(
         options,
         stages=options.stages or stages,
         primary_window=options.primary_window or window,
         decoder_grid=options.decoder_grid or _decoder_grid(input_shape),
     )
+
+
+def _whitened_shape(options: FittedOptions, input_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return whitened_shape(input_shape, *options.whitening) if options.whitening else input_shape
 
 
 def _decoder_grid(input_shape: tuple[int, ...]) -> tuple[int, ...]:

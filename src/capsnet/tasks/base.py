@@ -175,6 +175,10 @@ class Task:
         """The rows that an epoch goes through."""
         return torch.randperm(len(train), generator=generator)
 
+    def sample_losses(self, outputs: Tensor, samples: Samples) -> Tensor:
+        """How badly each sample is answered, (N,), for hard example mining. Only their order counts."""
+        raise NotImplementedError(f"{type(self).__name__} must define sample_losses.")
+
     def sampler(self, model: Any, train: Samples, augmentation: Augmentation, budget: int) -> Sampler | None:
         """What draws the batches, if they are not rows of `train`. It may hold `budget` bytes in memory."""
         return None

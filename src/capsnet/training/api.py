@@ -18,10 +18,12 @@ from capsnet.inference.predictor import Predictor, load
 from capsnet.models.base import OWN
 from capsnet.settings import given, part
 from capsnet.tasks.folds import as_table, fold_rows
+from capsnet.tasks.registry import get_task
 from capsnet.training.callbacks import Callback
 from capsnet.training.config.arguments import asked_options, prepared_like, sized_for_backbone
 from capsnet.training.config.files import format_config
 from capsnet.training.config.options import Options
+from capsnet.training.config.presets import with_preset
 from capsnet.training.config.signature import lists_options
 from capsnet.training.display import Display
 from capsnet.training.run.checkpoint import DataIdentity, resumed_options
@@ -94,7 +96,12 @@ def train(
             settled = sized_for_backbone(settled)
         labelled = _load(data, settled, display)
         labelled = labelled if resumed is None else labelled._named_like(resumed.header.data.classes)
+        difficulty = None
+        if resumed is None and module is None and parent is None:
+            difficulty = get_task(labelled.task).difficulty(labelled.train)
+            settled = with_preset(settled, labelled, difficulty)
         context = RunContext(
+            difficulty=difficulty,
             processes=processes,
             display=display,
             module=module,

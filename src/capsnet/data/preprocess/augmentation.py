@@ -28,13 +28,19 @@ class Augmentation:
     noise: float = 0.0  # deviation of the Gaussian noise that `noisy` adds
 
     def __call__(
-        self, x: Tensor, generator: torch.Generator, part: slice = slice(None), of: int | None = None
+        self,
+        x: Tensor,
+        generator: torch.Generator,
+        part: slice = slice(None),
+        of: int | None = None,
+        mirrored: Tensor | None = None,
     ) -> Tensor:
         """Change the batch x (B, C, *size). The generator is on x's device.
 
-        If x is a `part` `of` a larger batch, it changes as it would have within that batch.
+        If x is a `part` `of` a larger batch, it changes as it would have within that batch. `mirrored` (B,) says
+        which samples to mirror, in place of chance.
         """
-        return self._changed(x, _Draw(x, generator, part, of or len(x)))
+        return self._changed(x, _Draw(x, generator, part, of or len(x), mirrored))
 
     def apply(
         self, x: Tensor, targets: T, generator: torch.Generator, part: slice = slice(None), of: int | None = None
@@ -45,7 +51,8 @@ class Augmentation:
 
     def _changed(self, x: Tensor, draw: "_Draw") -> Tensor:
         if self.mirror:
-            draw.mirrored = draw.half()
+            by_chance = draw.half()
+            draw.mirrored = by_chance if draw.mirrored is None else draw.mirrored.view_as(by_chance)
             x = torch.where(draw.mirrored, x.flip(-1), x)
         shifted = _shift(x, self.shift, draw) if self.shift else x
         if self.zoom or self.rotate:
@@ -147,8 +154,15 @@ def _warp(x: Tensor, amounts: Augmentation, draw: _Draw) -> tuple[Tensor, Tensor
     matrix = turn * (1 + amounts.zoom * draw(1, rank))
     offset = 2 * amounts.shift * draw(rank, 1)
     grids = torch.cat([matrix, offset], dim=2)
-    grid = functional.affine_grid(grids, list(x.shape), align_corners=False)
-    return functional.grid_sample(x, grid, padding_mode="border", align_corners=False), grids
+    return functional.grid_sample(x, _affine_grid(grids, x), padding_mode="border", align_corners=False), grids
+
+
+def _affine_grid(matrices: Tensor, x: Tensor) -> Tensor:
+    """As `functional.affine_grid`, whose many thin matrix products take several times as long as these sums."""
+    *columns, grid = matrices[(..., *[None] * (x.ndim - 2))].unbind(2)
+    for axis, column in zip(range(x.ndim - 1, 1, -1), columns, strict=True):
+        grid = grid + column * ((2 * _along(axis, x) + 1).to(x.dtype) / x.shape[axis] - 1)
+    return grid.movedim(1, -1)
 
 
 def _rotations(rank: int, largest: float, draw: _Draw) -> Tensor:

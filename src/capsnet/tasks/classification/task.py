@@ -18,6 +18,7 @@ from capsnet.models import Batch, CapsuleModel
 from capsnet.models.backbone import OnBackbone
 from capsnet.models.classifier import OwnClassifier
 from capsnet.nn import CapsuleOutput, margin_loss
+from capsnet.nn.checks import multi_hot
 from capsnet.tasks.base import Curve, Scores, Task, TrainedModel
 from capsnet.tasks.bootstrap import Weighted
 from capsnet.tasks.classification import curves
@@ -83,6 +84,11 @@ class Classification(Task):
         if data.kind == "signal":
             return Augmentation(shift=0.03, zoom=0.05, contrast=0.1, erase=0.1)
         return Augmentation(shift=0.1, rotate=10, zoom=0.15, mirror=data.mirror, contrast=0.2, erase=0.3)
+
+    def sample_losses(self, outputs: Tensor, samples: Samples) -> Tensor:
+        """By how much the longest wrong capsule leads the shortest right one."""
+        present = multi_hot(targets_of(samples), outputs) > 0.5
+        return outputs.where(~present, 0).amax(1) - outputs.where(present, 1).amin(1)
 
     def loss_input(self, model: CapsuleModel, batch: Batch) -> CapsuleOutput:
         poses, lengths, drawn = model(batch.x, batch.target)

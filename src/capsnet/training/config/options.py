@@ -58,6 +58,8 @@ class LearningOptions:
     """Draw every class equally often. Default: when the classes are uneven."""
     class_weight: str | None = None
     """How much each class counts: balanced, or weights such as tumour=3,healthy=1. A class left out has 1."""
+    hard_mining: Share | None = None
+    """Hard example mining: after the first epoch, go through this share of the samples at a time, mostly the worst."""
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
     """Seeds the split, the weights, the order and the augmentation. Default: 0."""
     folds: Annotated[int, msgspec.Meta(ge=2)] | None = None
@@ -90,8 +92,8 @@ class MachineOptions:
 
     device: str | None = None
     """cpu, cuda, cuda:1, mps and so on. Default: a CUDA GPU if there is one."""
-    precision: Literal["float32", "bfloat16", "float16"] | None = None
-    """The number format, for mixed precision training. Default: mixed on a CUDA GPU, else float32."""
+    precision: Literal["mixed", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = None
+    """The number format. mixed is the fastest that the device has. Default: mixed on a CUDA GPU, else float32."""
     backend: Literal["auto", "reference", "factored", "cpu", "triton"] | None = None
     """What computes the routing. Default: auto, the fastest."""
     accumulate: Count | None = None

@@ -11,6 +11,7 @@ from capsnet.data.preprocess.augmentation import Augmentation
 from capsnet.errors import CapsnetError
 from capsnet.models import TrainingDefaults
 from capsnet.settings import given, part
+from capsnet.tasks import Task
 from capsnet.tasks.registry import get_task
 from capsnet.training.config.options import Options
 
@@ -125,6 +126,8 @@ def _check(options: Options, data: LabelledData, defaults: TrainingDefaults) -> 
         raise CapsnetError("--patience watches the validation split, and there is none. Pass --val-fraction 0.2.")
     if options.class_weight and options.balance is not None and options.balance != (options.class_weight == "balanced"):
         raise CapsnetError("--balance and --class-weight both say how much each class counts. Pass one of them.")
+    if options.hard_mining and type(get_task(data.task)).sample_losses is Task.sample_losses:
+        raise CapsnetError(f"--hard-mining does not apply to the task {data.task}. Leave it out.")
     get_task(data.task).check_class_weights(data, _class_weights(options.class_weight))
     if data.kind == "sentence" and (changes := [name for name in vars(Augmentation()) if getattr(options, name)]):
         raise CapsnetError(f"Sentences get no augmentation. Leave --{changes[0]} out.")

@@ -1,9 +1,11 @@
 """The batch of any step, as a function of the seed and the step alone.
 
 No order and no random state is carried from step to step. That makes a resumed run exact, and gives every split of a
-batch, between processes or for accumulation, the same samples with the same augmentation.
+batch, between processes or for accumulation, the same samples with the same augmentation. Hard example
+mining adds one thing that an epoch depends on, the losses at its start, which the checkpoint holds.
 """
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,7 +22,9 @@ from capsnet.tasks.forward import targets_of
 from capsnet.training.config.plan import Plan
 from capsnet.training.run.distributed import Processes
 
-ORDER, AUGMENTATION, DROPOUT, WEIGHTS = range(4)
+ORDER, AUGMENTATION, DROPOUT, WEIGHTS, MIRRORS = range(5)
+
+_HARDNESS_POWER, _LEAST_ODDS = 6, 0.05  # the worst sample is 21 times as likely to be drawn as an easy one
 
 
 def derived_seed(*keys: int) -> int:
@@ -47,10 +51,17 @@ class Batches:
         edges = [plan.batch_size * part // parts for part in range(parts + 1)]
         self.parts = [slice(*edges[part : part + 2]) for part in range(parts)][processes.rank :: processes.size]
         self._epoch, self._order = -1, torch.empty(0)
+        self.losses = torch.empty(0)  # of each sample as this epoch began, if hard examples are mined
 
     @cached_property
     def targets(self) -> Tensor:
         return targets_of(self.samples).to(self.device)
+
+    @cached_property
+    def mirrored_first(self) -> Tensor:
+        """The samples that even epochs mirror. Odd ones mirror the rest, which beats chance (Jordan 2024)."""
+        generator = torch.Generator().manual_seed(derived_seed(self.plan.seed, MIRRORS))
+        return (torch.rand(len(self.samples), generator=generator) < 0.5).to(self.device)
 
     def of_step(self, step: int) -> Iterator[Batch]:
         """This process's parts of the batch."""
@@ -89,9 +100,13 @@ class Batches:
     def order(self, epoch: int) -> Tensor:
         """The samples of each step, (steps, batch size). The last batch is filled up from the first."""
         generator = torch.Generator().manual_seed(derived_seed(self.plan.seed, ORDER, epoch))
-        passes = range(-(-self.plan.epoch_size // len(self.samples)))
         draw = partial(self.task.epoch_order, self.samples, self.plan.balance, self.plan.class_weights, generator)
-        order = torch.cat([draw() for _ in passes])
+        if self.plan.hard_mining and len(self.losses):
+            count = math.ceil(self.plan.hard_mining * len(self.samples))
+            odds = _LEAST_ODDS + (self.losses.argsort(stable=True).argsort() / len(self.losses)) ** _HARDNESS_POWER
+            order = torch.cat([_some_of(draw(), odds, count, generator) for _ in range(0, self.plan.epoch_size, count)])
+        else:
+            order = torch.cat([draw() for _ in range(0, self.plan.epoch_size, len(self.samples))])
         places = torch.arange(self.plan.steps_per_epoch * self.plan.batch_size)
         return order[places % len(order)].view(-1, self.plan.batch_size)
 
@@ -101,15 +116,17 @@ class Batches:
         def seeded() -> torch.Generator:
             return self.generator.manual_seed(derived_seed(self.plan.seed, AUGMENTATION, step))
 
+        is_odd = step // self.plan.steps_per_epoch % 2 == 1
+        mirrored = self.mirrored_first[indices] ^ is_odd if augmentation.mirror else None
         if truth is not None and truth.geometric:
             clean, moved = augmentation.apply(self._inputs(indices), truth.take(indices.tolist()), seeded(), part, of)
             target = moved.tensor().to(self.device)
         else:
-            clean, target = augmentation(self._inputs(indices), seeded(), part, of), self.targets[indices]
+            clean, target = augmentation(self._inputs(indices), seeded(), part, of, mirrored), self.targets[indices]
         x, sources = augmentation.noisy(clean, self.generator, part, of), None
         if self.samples.has_sources:  # as channels of one image, they get the very changes that their overlap got
             images, classes = (one.to(self.device) for one in self.samples.sources(indices))
-            sources = augmentation(images.flatten(1, 2), seeded(), part, of).view_as(images), classes
+            sources = augmentation(images.flatten(1, 2), seeded(), part, of, mirrored).view_as(images), classes
         known = {name: values[indices] for name, values in self.annotations.items()}
         progress = step / self.plan.total_steps
         return Batch(x=x, target=target, clean=clean, sources=sources, annotations=known, progress=progress)
@@ -129,6 +146,12 @@ class Batches:
         if self.held is None:
             return self.samples.take(indices).to(self.device)
         return self.held[indices] / (255 if self.held.dtype == torch.uint8 else 1)
+
+
+def _some_of(rows: Tensor, odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """`count` of the rows, drawn by their odds and without replacement, in the order that they have."""
+    waits = torch.empty(len(rows)).exponential_(generator=generator) / odds[rows]
+    return rows[waits.topk(count, largest=False).indices.sort().values]
 
 
 def _held_on_gpu(samples: Samples, device: torch.device) -> Tensor | None:

@@ -85,11 +85,13 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     seen_earlier: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # by the model that is fine-tuned
+    losses: Tensor = field(default_factory=lambda: torch.empty(0))  # of each training sample, for hard example mining
 
     def to_bytes(self) -> bytes:
         tensors = container.under("model", self.weights) | container.under("optimizer", self.optimizer)
         tensors |= container.under("best", self.best_weights)
         tensors["seen.earlier"] = torch.from_numpy(self.seen_earlier.view(np.int64))
+        tensors |= {"losses": self.losses} if len(self.losses) else {}
         return container.pack("checkpoint", msgspec.to_builtins(self.header), tensors)
 
     @classmethod
@@ -100,7 +102,8 @@ class Checkpoint:
         except msgspec.ValidationError as error:
             raise container.damaged(path, f"its header is wrong ({error})") from None
         weights, optimizer, best = (container.section(prefix, tensors) for prefix in ("model", "optimizer", "best"))
-        return cls(header, weights, optimizer, best, tensors["seen.earlier"].numpy().view(np.uint64))
+        seen = tensors["seen.earlier"].numpy().view(np.uint64)
+        return cls(header, weights, optimizer, best, seen, tensors.get("losses", torch.empty(0)))
 
 
 def resumed_options(asked: Options, header: RunRecord, path: Path) -> Options:

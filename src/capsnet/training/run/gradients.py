@@ -1,6 +1,6 @@
 """The gradient of one step's batch: in parts, in mixed precision, and over all processes."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -46,19 +46,23 @@ class Gradients:
 
     def compute(self, step: int) -> Tensor:
         """Leave the whole batch's gradient in the parameters. Return this process's share of its loss."""
-        device, plan, precision = self.processes.device, self.run.plan, self.run.precision
+        device, plan = self.processes.device, self.run.plan
         seed_generators(derived_seed(plan.seed, DROPOUT, step, self.processes.rank), device)
         total = torch.zeros((), device=device)
         for done, batch in enumerate(map(self.run.context.alter or (lambda same: same), self.batches.of_step(step)), 1):
             more_to_come = done < len(self.batches.parts)
             with self.parallel.no_sync() if self.parallel and more_to_come else nullcontext():
-                with nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision):
+                with self.autocast():
                     share = (self.parallel or self.objective)(batch) * (len(batch.x) / plan.batch_size)
                 self.batches.prefetch(step + 1)
                 # The processes' gradients are averaged, and these shares must add up.
                 self.scaler.scale(share * self.processes.size).backward()
             total += share.detach()
         return total
+
+    def autocast(self) -> AbstractContextManager[object]:
+        precision = self.run.precision
+        return nullcontext() if precision == torch.float32 else torch.autocast(self.processes.device.type, precision)
 
     def close(self) -> None:
         """Let go of the other processes, which a traceback that holds this object would otherwise keep."""

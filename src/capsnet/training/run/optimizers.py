@@ -16,6 +16,7 @@ from capsnet.nn import CapsuleTypeConv, Convolution
 from capsnet.training.config.plan import Plan
 
 _MUON_RATE = 5.0  # its step, as a share of the weights' size, over Adam's learning rate
+_FEWEST_FOR_BFLOAT16 = 2**15  # weights in a bank; a smaller product takes longer to start in it than to do
 _CONVOLUTIONS = (Convolution, CapsuleTypeConv, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
@@ -83,7 +84,8 @@ class Muon(Optimizer):
             if not self.state[weight]:
                 self.state[weight]["velocity"] = torch.zeros_like(weight)
             velocity = self.state[weight]["velocity"].mul_(self.momentum).add_(gradient)
-            direction = orthogonalise(gradient.add(velocity, alpha=self.momentum).flatten(1), self.precision)
+            precision = self.precision if weight.numel() >= _FEWEST_FOR_BFLOAT16 else None
+            direction = orthogonalise(gradient.add(velocity, alpha=self.momentum).flatten(1), precision)
             size = weight.norm().clamp(min=1e-3)  # a bank that starts at zero must be able to leave it
             weight.sub_(direction.reshape(weight.shape) * size, alpha=rate / min(direction.shape) ** 0.5)
             weight.mul_(size / weight.norm().clamp(min=1e-12))

@@ -40,6 +40,7 @@ from capsnet.training.run.checkpoint import (
 from capsnet.training.run.distributed import Processes
 from capsnet.training.run.folder import RunFolder
 from capsnet.training.run.memory import check_batch_fits
+from capsnet.training.run.precision import choose_precision, has_bfloat16
 
 Loss = Callable[[Any, Tensor, Tensor], Tensor]
 
@@ -88,6 +89,7 @@ class Run:
         length = f"{epochs:,} epoch{'s' * (epochs != 1)}, {plan.total_steps:,} steps of {plan.batch_size} samples"
         balance = ", every class drawn equally often" * plan.balance
         balance += f", with the class weights {plan.class_weight}" * bool(plan.class_weights)
+        balance += f", mining the hardest {plan.hard_mining:.0%}" if plan.hard_mining else ""
         machine = f", {processes.size} processes" * (processes.size > 1)
         machine += f", {threads} thread{'s' * (threads > 1)}" * (processes.device.type == "cpu")
         return [
@@ -122,6 +124,9 @@ def set_up(
     sampler = task.sampler(model, data.train, plan.augmentation, memory_budget(plan))
     _check_batches(task, model, Batches(task, data.train, plan, processes, sampler), context)
 
+    precision = choose_precision(plan.precision, processes.device)
+    if precision == torch.bfloat16 and processes.device.type == "cpu" and not has_bfloat16(processes.device):
+        context.display.warn("This CPU lacks avx512_bf16 and AMX, so bfloat16 may be slow. Try --precision mixed.")
     predictor = predictor_for(model, data, options)
     predictor.seen |= {"earlier": checkpoint.seen_earlier} if len(checkpoint.seen_earlier) else {}
     callbacks = [
@@ -135,7 +140,7 @@ def set_up(
         predictor=predictor,
         plan=plan,
         sampler=sampler,
-        precision=_precision(plan.precision, processes.device),
+        precision=precision,
         checkpoint=checkpoint,
         folder=folder,
         context=context,
@@ -195,9 +200,3 @@ def _check_batches(task: Task, model: Model, batches: Batches, context: RunConte
             raise CapsnetError(
                 f"loss(output, x, target) must return one number, the batch's mean, not {describe(value)}."
             )
-
-
-def _precision(name: str | None, device: torch.device) -> torch.dtype:
-    if name is None and device.type == "cuda":
-        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return getattr(torch, name or "float32")

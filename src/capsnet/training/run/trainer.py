@@ -44,8 +44,9 @@ class Trainer:
         self.run, self.task, self.plan, self.processes = run, run.task, run.plan, run.context.processes
         self.model, self.state = run.predictor.model, run.checkpoint.header.state
         self.model.load_state_dict(run.checkpoint.weights)
-        self.learner, train, self.val = _what_learns(run)
-        self.gradients = Gradients(self.learner, train, run)
+        self.learner, self.train, self.val = _what_learns(run)
+        self.gradients = Gradients(self.learner, self.train, run)
+        self.gradients.batches.losses = run.checkpoint.losses
         self.optimizers = Optimizers(self.model, self.plan, self.gradients.scaler, run.precision)
         self.optimizers.load_state_dict(run.checkpoint.optimizer)
         if self.state.scaler:
@@ -118,6 +119,8 @@ class Trainer:
         if self.val:
             record |= {f"val_{n}": v for n, v in self.task.validate(self.run.predictor, outputs, self.val).items()}
             record["best"] = self.task.is_best(record[key], [earlier[key] for earlier in state.history], self.val)
+        if self.plan.hard_mining and state.step < self.plan.total_steps:
+            self._find_hard_examples()
         record["seconds"] = round(self._count_time(), 2)
         state.history.append(record)
         state.loss_sum = 0.0
@@ -127,6 +130,12 @@ class Trainer:
         self._save()
         for callback in self.run.callbacks:
             callback.on_epoch(record)
+
+    def _find_hard_examples(self) -> None:
+        with self.gradients.autocast():  # only their order counts
+            outputs = shared_outputs(self.run, self.learner, self.train, self.stop)
+        self._leave_if_asked()
+        self.gradients.batches.losses = self.run.checkpoint.losses = self.task.sample_losses(outputs, self.train)
 
     def _is_out_of_patience(self) -> bool:
         """A tie is no gain, though the later of two such epochs may be the one that is kept."""
