@@ -48,7 +48,7 @@ def test_many_parts_and_tiles(count, types, in_dim, monkeypatch):
         check(draw(37, 23, 9, in_dim, 10, types=types, extras="prior bias"), "cpu", shared=True)
 
 
-@pytest.mark.parametrize(("batch", "in_dim"), [(1, 8), (3, 5), (7, 64), (19, 64)])
+@pytest.mark.parametrize(("batch", "in_dim"), [(1, 8), (3, 6), (7, 64), (19, 64)])
 @pytest.mark.parametrize(("children", "types"), [(128, 128), (99, 99), (99, 33)])
 @pytest.mark.parametrize("options", [{}, {"iterations": 1}, {"leaky": True, "detach_agreement": True}])
 @pytest.mark.parametrize("extras", ["", "prior bias"])
@@ -106,7 +106,7 @@ def test_forked_loader_workers():
 def test_opcheck(batch, in_dim, extras):
     operands = draw(batch, in_dim=in_dim, extras=extras)
     inputs = [operands.get(name) for name in ("u", "weight", "prior", "bias")]
-    forward, backward = torch.ops.capsnet.cpu_routing.default, torch.ops.capsnet.cpu_routing_backward.default
+    forward, backward = torch.ops.capsnet.route_cpu.default, torch.ops.capsnet.route_cpu_backward.default
     assert set(torch.library.opcheck(forward, (*inputs, 3, True, False)).values()) == {"SUCCESS"}
 
     inputs = [None if x is None else x.detach() for x in inputs]

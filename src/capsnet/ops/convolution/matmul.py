@@ -13,12 +13,14 @@ from torch import Tensor
 
 from capsnet.ops.convolution.panels import PACKED_ROWS, PANEL, ROWS, multiply_rows, packing_space, read_row, write_row
 from capsnet.ops.convolution.shape import Sizes
+from capsnet.ops.jit.compiler import subroutine
 from capsnet.ops.jit.kernels import kernel, partition
 from capsnet.ops.jit.simd import LANES, Pointer, at, load, prefetch_l2, store, transpose_square
 from capsnet.ops.jit.threads import parts_for
 
 _BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache
 _GRAIN = 500_000  # multiply-adds that are worth waking a thread for
+_LINE = 16  # float32 numbers in a cache line
 _LONGEST_KEPT = 2**16  # entries in a table of offsets
 
 
@@ -72,6 +74,12 @@ def matmul_split_k(a: IndexedMatrix, b: Tensor) -> Tensor:
     return sums.sum(0)
 
 
+@subroutine
+def _prefetch_row(matrix: Pointer, index: int) -> None:
+    for k in range(0, PANEL, _LINE):
+        prefetch_l2(matrix, index + k)
+
+
 @kernel
 def _multiply(
     part: int, parts: int, chosen: Pointer, count: int, strips: int, split: int, rows: int, depth: int, columns: int,
@@ -82,6 +90,7 @@ def _multiply(
     packed, sums, blocks = packing_space(c), packing_space(c), (rows - 1) // _BLOCK_ROWS + 1
     for unit in range(*partition(count * strips * blocks, part, parts)):
         n, top = chosen[unit // (strips * blocks)], unit % blocks * _BLOCK_ROWS
+        following = chosen[min(unit // (strips * blocks) + 1, count - 1)]
         bottom = min(top + _BLOCK_ROWS, rows)
         left, right = partition((columns - 1) // PANEL + 1, unit // blocks % strips, strips)
         start, stop = partition(depth, n, count) if split else (0, depth)
@@ -105,10 +114,19 @@ def _multiply(
                     height, target = min(ROWS, bottom - row), at(c, n * c_pitch + row * c_row + column)
                     # The sums need no memory, so their results' rows and the next panel can arrive meanwhile.
                     for k in range(height):
-                        prefetch_l2(target, k * c_row)
+                        _prefetch_row(target, k * c_row)
                     for k in range(fetched, min(fetched + burst, deep)):
                         lane = 0 if b_column == 1 else k % PANEL
-                        prefetch_l2(source, step + (k - lane) * b_row + lane * b_column)
+                        _prefetch_row(source, step + (k - lane) * b_row + lane * b_column)
+                    # Each panel also fetches a share of what the left matrix will be read at next.
+                    share, shares = column // PANEL - left, right - left
+                    if first + deep < stop:
+                        coming, origin = at(a, n * a_pitch), first + deep
+                    else:
+                        coming, origin = at(a, following * a_pitch), start
+                    for k in range(origin + share * _LINE, min(origin + deep, stop) if a_pitch else 0, shares * _LINE):
+                        for line in range(height):
+                            prefetch_l2(coming, a_rows[row + line] + a_columns[k])
                     fetched += burst
                     multiply_rows(at(a, n * a_pitch), at(a_rows, row), at(a_columns, first), height, deep, packed, sums)
                     adding = (add != 0) | (first > start)

@@ -18,7 +18,7 @@ from capsnet.ops.jit.simd import (
 )
 
 PANEL = 2 * LANES
-ROWS = 6  # their 12 sums, a row of the panel and one factor fill AVX2's 16 registers
+ROWS = 8 if LANES == 16 else 6  # their sums, a row of the panel and one factor must fit AVX2's 16 registers
 PACKED_ROWS = 4096 // PANEL  # a packed panel takes half of a small first-level cache
 
 _INDEX = ir.IntType(64)

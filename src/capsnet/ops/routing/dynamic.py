@@ -140,10 +140,10 @@ def _define(name: str, devices: list[str], saved: list[str], settings: str = "")
 
     operands, options = "Tensor u, Tensor weight, Tensor? prior", f"bool leaky, bool detach{settings}"
     schema = f"({operands}, Tensor? bias, int passes, {options}) -> (Tensor{', Tensor' * len(saved)})"
-    operator = define_operator(f"{name}_routing", schema, devices, late("forward"), late("allocate"))
+    operator = define_operator(f"route_{name}", schema, devices, late("forward"), late("allocate"))
     state = ", ".join(f"Tensor {tensor}" for tensor in saved)
     schema = f"(Tensor grad, {operands}, {state}, {options}, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
-    derivative = define_operator(f"{name}_routing_backward", schema, devices, late("backward"), _backward_shapes)
+    derivative = define_operator(f"route_{name}_backward", schema, devices, late("backward"), _backward_shapes)
     torch.library.register_autograd(operator, partial(_differentiate, derivative), setup_context=_save)
     return operator
 

@@ -83,7 +83,7 @@ def test_auto_takes_the_kernels_only_on_a_card(layer):
 def test_opcheck(device, extras, passes):
     operands = draw(device, 2, 2, 1, 4, 3, prior=extras, bias=extras)
     tensors = map(operands.get, ("u", "weight", "prior", "bias"))
-    torch.library.opcheck(torch.ops.capsnet.triton_routing.default, (*tensors, passes, True, False, True))
+    torch.library.opcheck(torch.ops.capsnet.route_triton.default, (*tensors, passes, True, False, True))
 
 
 def test_compile_with_a_full_graph_and_any_batch(layer):
