@@ -27,7 +27,7 @@ def identical(found, wanted):
 def test_opcheck(backend):
     x, weight, bias = SMALL.operands()
     options = (SMALL.stride, SMALL.padding, True, backend)
-    torch.library.opcheck(torch.ops.capsnet.convolution.default, (x, weight, bias, *options))
+    torch.library.opcheck(torch.ops.capsnet.convolution.default, (x, weight, bias, *options, False))
     grad = upstream(SMALL.function(backend)(x, weight))
     for wanted in ([True, True], [False, True]):
         arguments = (grad, x.detach().mT.contiguous().mT, weight.detach(), *options, wanted)

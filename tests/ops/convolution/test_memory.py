@@ -1,7 +1,9 @@
+from collections import OrderedDict
+
 import pytest
 import torch
 
-from capsnet.ops.convolution import shape
+from capsnet.ops.convolution import kept, shape
 from capsnet.ops.jit import buffers
 from tests.ops.convolution.cases import SMALL, assert_close, results
 
@@ -51,3 +53,22 @@ def test_the_oldest_idle_memory_is_given_up(monkeypatch):
     for count in (100, 101, 102, 103):
         buffers.recycled((count,), torch.float32)
     assert [block.nbytes // 4 for block in buffers._idle] == [101, 102, 103]
+
+
+def test_kept_spectra_follow_every_change_to_the_weight(monkeypatch):
+    monkeypatch.setattr(kept, "KEPT_BYTES", range(1, 2**28))
+    monkeypatch.setattr(kept, "_kept", OrderedDict())
+    operands = x, weight, bias = [operand.detach() for operand in SMALL.operands()]
+
+    def spectra():
+        assert_close([SMALL.function("transform")(x, weight, bias)], SMALL.exact(operands)[:1])
+        return [found for _, found in kept._kept.values()]
+
+    (first,) = spectra()
+    assert spectra()[0] is first
+    for place in (0, weight.numel() // 2, -1):
+        weight.numpy().flat[place] += 1
+        assert len(spectra()) == 1
+    monkeypatch.setattr(kept, "KEPT_BYTES", range(1, 1 + sum(x.untyped_storage().nbytes() for x in first) * 3 // 2))
+    weight = weight.clone()
+    assert len(spectra()) == 1

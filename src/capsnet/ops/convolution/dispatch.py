@@ -4,6 +4,7 @@ Each pass of the operator takes its own path. The kernels give the value and the
 derivatives go to the direct path.
 """
 
+import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -20,6 +21,8 @@ from capsnet.ops.convolution.tiling import MOST_TAPS, can_transform
 from capsnet.ops.operators import PLAIN_TYPES, define_operator, is_plain_backward, is_transformed, why_no_cpu_kernels
 
 BACKENDS = ("auto", "reference", "transform", "patches")
+
+_LARGE_KERNEL = 16  # taps in a phase
 
 
 def convolution(
@@ -51,7 +54,9 @@ def convolution(
     if not use_kernels or is_transformed(x, weight, bias):
         return reference.direct(x, weight, bias, stride, padding, relu_input)
     bias = None if bias is None else bias.to(weight.dtype)  # under autocast, the kernels keep the weight's precision
-    return _convolve(x.to(weight.dtype), weight, bias, stride, padding, bool(relu_input), backend)
+    frozen = not (weight.requires_grad and torch.is_grad_enabled())
+    y = _convolve(x.to(weight.dtype), weight, bias, stride, padding, bool(relu_input), backend, frozen)
+    return y.to(torch.get_autocast_dtype("cpu")) if backend == "auto" and is_autocasting(x.device) else y
 
 
 def _why_unsupported(x: Tensor, weight: Tensor, stride: Sizes, backend: str) -> str | None:
@@ -64,13 +69,15 @@ def _why_unsupported(x: Tensor, weight: Tensor, stride: Sizes, backend: str) -> 
 
 
 def _is_preferred(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> bool:
-    if weight.dtype != torch.float32 or is_autocasting(x.device):
+    if weight.dtype != torch.float32:
         return False
     if torch.compiler.is_compiling():
-        return True  # sizes may be symbols here, so the operator chooses when it runs
+        return not is_autocasting(x.device)  # sizes may be symbols here, so the operator chooses when it runs
     if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES:
         return False
     paths = choose(Shape.of(x, weight, stride, padding), "auto", torch.get_num_threads())
+    if is_autocasting(x.device):  # half precision at most doubles PyTorch's speed, which large kernels still beat
+        return paths.forward == "transform" and math.prod(weight.shape[2:]) >= _LARGE_KERNEL * math.prod(stride)
     if paths.forward != "reference":
         return True
     # The operator's result has its channels last, and a quicker gradient alone does not pay for the copy.
@@ -105,11 +112,12 @@ def _path(name: str) -> Any:
 
 
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], relu: bool, backend: str
-) -> Tensor:
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], relu: bool, backend: str,
+    frozen: bool,
+) -> Tensor:  # fmt: skip
     shape = Shape.of(x, weight, stride, padding)
     bias = None if bias is None else bias.contiguous()
-    return _path(choose(shape, backend, torch.get_num_threads()).forward).forward(x, weight, bias, shape, relu)
+    return _path(choose(shape, backend, torch.get_num_threads()).forward).forward(x, weight, bias, shape, relu, frozen)
 
 
 def _backward(
@@ -143,7 +151,7 @@ def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> t
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[3:]
+    ctx.options = inputs[3:-1]
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,11 +163,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         grads = reference.backward(grad, x, weight, Shape.of(x, weight, stride, padding), relu, wanted)
     bias_grad = grad.sum((0, *range(2, grad.dim()))) if ctx.needs_input_grad[2] else None
-    return *(result if wants else None for result, wants in zip(grads, wanted, strict=True)), bias_grad, *[None] * 4
+    return *(result if wants else None for result, wants in zip(grads, wanted, strict=True)), bias_grad, *[None] * 5
 
 
 _OPTIONS = "int[] stride, int[] padding, bool relu, str backend"
-_FORWARD = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
+_FORWARD = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}, bool frozen) -> Tensor"
 _BACKWARD = f"(Tensor grad, Tensor x, Tensor weight, {_OPTIONS}, bool[] wanted) -> (Tensor, Tensor)"
 _convolve = define_operator("convolution", _FORWARD, ["cpu"], _forward, _forward_shape)
 _derivative = define_operator("convolution_backward", _BACKWARD, ["cpu"], _backward, _backward_shapes)

@@ -10,7 +10,7 @@ from capsnet.ops.convolution.matmul import IndexedMatrix, matmul, matmul_split_k
 from capsnet.ops.convolution.shape import Gradients, Shape, channels_last_strides, empty_output
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
     # A patch is read in the order of the weights, so the smaller of the two is rearranged to suit the other.
     channels_last = weight.numel() < x.numel()
     matrix = weight.movedim(1, -1).flatten(1).T.contiguous() if channels_last else weight.flatten(1).T

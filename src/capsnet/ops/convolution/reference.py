@@ -13,7 +13,7 @@ def direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, paddin
     return _BY_RANK[len(stride)](x.relu() if relu_input else x, weight, bias, stride, padding)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
     """The direct convolution as one pass of a call whose other passes take other paths."""
     if x.dim() > 3:  # the result then follows the input's layout
         x = with_strides(x, channels_last_strides(shape.in_channels, shape.size))

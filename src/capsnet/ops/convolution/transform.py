@@ -2,7 +2,7 @@
 
 A strided convolution is a sum of unstrided ones, one for each phase: the taps and the inputs at one remainder modulo
 the stride. The phases share their products, so they add up before the transform back. The work goes in blocks of tiles
-and channels, so the buffers stay small whatever the input. No result is kept between calls, so none can be stale.
+and channels, so the buffers stay small whatever the input.
 
 A spectrum is (products, rows, channels), in a work buffer that is valid until the next one with its role is made. Its
 rows are tiles, or for the weights the channels of the other side. This module loads numba.
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.ops.convolution import tiles
+from capsnet.ops.convolution import kept, tiles
 from capsnet.ops.convolution.codelets import compile_line
 from capsnet.ops.convolution.matmul import IndexedMatrix, matmul, offsets, small_parts
 from capsnet.ops.convolution.panels import PANEL
@@ -32,17 +32,33 @@ _GRAIN = 20_000  # numbers in a spectrum that are worth waking a thread for
 _STREAMED = 2**22  # numbers in a spectrum that would leave the caches before it is read
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
     tiling = plan(shape)
-    y = empty_output(x, shape)
+    y, kept_taps = empty_output(x, shape), _kept_taps(weight, tiling) if frozen else None
     for block in _blocks(tiling.count, tiling.block_tiles):
         outputs = _empty_spectrum("outputs", tiling, len(block), shape.out_channels, x.dtype)
         for term, (channels, phase) in enumerate(_terms(tiling)):
             inputs = _to_spectrum("inputs", tiling, phase, x[:, channels.start : channels.stop], block, relu=relu_input)
-            taps = _to_spectrum("taps", tiling, phase, weight.transpose(0, 1), channels)
+            taps = (
+                kept_taps[term] if kept_taps else _to_spectrum("taps", tiling, phase, weight.transpose(0, 1), channels)
+            )
             _multiply(tiling, phase, inputs, taps, outputs, add=term > 0)
         _from_spectrum("outputs", tiling, tiling.phases[0], outputs, y, block, bias=bias)
     return y
+
+
+def _kept_taps(weight: Tensor, tiling: Tiling) -> list[Tensor] | None:
+    """The weight's spectrum for each term, if they are of a size to keep."""
+    terms, (outputs, inputs) = list(_terms(tiling)), weight.shape[:2]
+    if len(tiling.phases) * tiling.products * inputs * _row_pitch(outputs) * weight.itemsize not in kept.KEPT_BYTES:
+        return None
+
+    def transform() -> list[Tensor]:
+        return [
+            _to_spectrum("taps", tiling, phase, weight.transpose(0, 1), rows, lasting=True) for rows, phase in terms
+        ]
+
+    return kept.spectra(weight, (weight.shape, tiling.axes, tiling.block_channels), transform)
 
 
 def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:
@@ -89,20 +105,25 @@ def _zero_unused(x_grad: Tensor, tiling: Tiling) -> Tensor:
     return x_grad
 
 
-def _empty_spectrum(role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> Tensor:
-    # Long pitches are odd numbers of panels, since a power of two would crowd everything into a few sets of the cache.
+def _row_pitch(channels: int) -> int:
+    """Long pitches are odd numbers of panels, since a power of two would crowd the rows into a few sets of the cache."""
     panels = -(-channels // PANEL)
-    panels |= panels > 4
-    pitch = (rows * panels | 1) * PANEL
-    buffer = scratch(f"convolution {role}", (tiling.products, pitch), dtype)
-    return buffer.as_strided((tiling.products, rows, channels), (pitch, panels * PANEL, 1))
+    return (panels | (panels > 4)) * PANEL
+
+
+def _empty_spectrum(
+    role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype, lasting: bool = False
+) -> Tensor:
+    shape = tiling.products, rows * _row_pitch(channels) | PANEL
+    buffer = torch.empty(shape, dtype=dtype, device="cpu") if lasting else scratch(f"convolution {role}", shape, dtype)
+    return buffer.as_strided((tiling.products, rows, channels), (shape[1], _row_pitch(channels), 1))
 
 
 def _to_spectrum(
-    role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, *, relu: bool = False
+    role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, *, relu: bool = False, lasting: bool = False
 ) -> Tensor:
     """The spectrum of some of the tiles of `values`, which is (samples, channels, *size)."""
-    spectrum = _empty_spectrum(role, tiling, len(rows), values.shape[1], values.dtype)
+    spectrum = _empty_spectrum(role, tiling, len(rows), values.shape[1], values.dtype, lasting)
     streaming = spectrum.numel() >= _STREAMED
     grid = _grid(role, tiling, phase, values.stride()[2:], values.dtype, back=False, streaming=streaming)
     tiles.to_spectrum(*_arguments(role, tiling, grid, values, rows, spectrum), relu, streaming)

@@ -132,4 +132,4 @@ def test_the_compiler_takes_the_kernels_once_an_eager_call_has_tried_them(device
     assert not verdicts._passed
     route()
     compiled()
-    assert ["triton_routing" in code for code in graphs] == [False, True]
+    assert ["route_triton" in code for code in graphs] == [False, True]

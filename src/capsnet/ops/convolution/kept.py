@@ -1,0 +1,61 @@
+"""Keeps the spectra of large weights from call to call, for inference.
+
+A copy of each weight is kept with them, and compared number by number on every call. That is several times quicker
+than the transform, and misses no change, not even one through `.data` or NumPy.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from capsnet.ops.jit.assembly import LANES
+from capsnet.ops.jit.emitter import Code, Kernel, Variable
+from capsnet.ops.jit.threads import parts_for
+
+KEPT_BYTES = range(2**23, 2**28)  # smaller spectra stay in the cache and are quickly made. The end bounds all together
+
+_GRAIN = 100_000
+_kept: OrderedDict[object, tuple[Tensor, list[Tensor]]] = OrderedDict()  # the least recently used first
+_lock = threading.Lock()
+
+
+def spectra(weight: Tensor, layout: object, transform: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`transform()`, unless it has been kept for these numbers and this layout. The spectra must not be changed."""
+    key, numbers = (weight.data_ptr(), weight.dtype, weight.stride(), layout), _as_they_lie(weight)
+    with _lock:
+        copy, found = _kept.pop(key, (None, []))
+    if copy is None or not _are_equal(copy, numbers):
+        del found  # before more is allocated
+        copy, found = numbers.clone(), transform()
+    with _lock:
+        _kept[key] = copy, found
+        while sum(x.untyped_storage().nbytes() for _, kept in _kept.values() for x in kept) >= KEPT_BYTES.stop:
+            _kept.popitem(last=False)
+    return found
+
+
+def _as_they_lie(x: Tensor) -> Tensor:
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous().flatten()
+
+
+def _are_equal(x: Tensor, y: Tensor) -> bool:
+    """`torch.equal`, on every thread and with vectors."""
+    parts, whole = parts_for(len(x), _GRAIN), len(x) // LANES
+    distances = x.new_empty(parts, LANES)
+    _distance(x.dtype)(parts, x, y, distances, whole)
+    return not distances.any() and torch.equal(x[whole * LANES :], y[whole * LANES :])
+
+
+@cache
+def _distance(dtype: torch.dtype) -> Kernel:
+    code = Code(dtype, LANES)
+    x, y, distances = (code.array(step=LANES) for _ in range(3))
+    distance = Variable(code.constant(0))
+    for k in code.loop(*code.share(code.integer())):
+        distance.value += (x[k] - y[k]).call("fabs")
+    distances[code.part] = distance.value
+    return code.compile()
