@@ -106,7 +106,7 @@ def _zero_unused(x_grad: Tensor, tiling: Tiling) -> Tensor:
 
 
 def _row_pitch(channels: int) -> int:
-    """Long pitches are odd numbers of panels, since a power of two would crowd the rows into a few sets of the cache."""
+    """An odd number of panels if long, since a power of two would crowd the rows into a few sets of the cache."""
     panels = -(-channels // PANEL)
     return (panels | (panels > 4)) * PANEL
 

@@ -54,4 +54,5 @@ def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     # Only the result's storage holds this array, so the block is idle again just when nothing can reach its numbers.
     array = block.numpy()
     weakref.finalize(array, _idle.append, block)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(array).untyped_storage(), 0, shape)
+    result = torch.empty(0, dtype=dtype, device="cpu")
+    return result.set_(torch.from_numpy(array).untyped_storage()).resize_(shape)

@@ -137,8 +137,8 @@ class ChildSoftmax(Pairwise):
     def _whole(self) -> Pairwise:
         return self.odds / self.odds.sum(1, keepdim=True)
 
-    formula = property(lambda self: self._whole.formula)  # type: ignore[assignment]
-    inputs = property(lambda self: self._whole.inputs)  # type: ignore[assignment]
+    formula = property(lambda self: self._whole.formula)
+    inputs = property(lambda self: self._whole.inputs)
 
 
 def _axis(dim: int) -> str:

@@ -55,7 +55,7 @@ class _LayOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_u: Tensor | None, grad_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer = Layer(*ctx.saved_tensors, ctx.backend)
+        layer = Layer._make([*ctx.saved_tensors, ctx.backend])
         with torch.no_grad():
             found = passes.vote_gradients(layer, ctx.terms.pop(_backward_pass(), []), ctx.needs_input_grad[2:])
         if found[0] is not None and ctx.is_contiguous:

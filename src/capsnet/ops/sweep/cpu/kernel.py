@@ -101,7 +101,7 @@ class _Writer:
         self.by_parent, self.parent_size = _places(self.lengths)
         child = {"child": sizes.in_dim, "grad child": sizes.in_dim, "grad vote": sizes.out_dim}
         turned = {"turned": self.wants_weight * products.turned_size(sizes) // WIDTH}
-        self.own, self.own_size = _places(child | turned)
+        self.own, self.own_size = _places({**child, **turned})
         self.pair_size = self.wants_weight * sizes.rows * sizes.row_vectors * LANES
 
     def _reads(self) -> Iterator[tuple[Formula, Time]]:
@@ -318,7 +318,7 @@ def _read_by(x: Formula) -> Iterator[Formula]:
             yield from _read_by(operand)
 
 
-def _places(sizes: dict[object, int]) -> tuple[dict[object, int], int]:
+def _places(sizes: dict[Any, int]) -> tuple[dict[object, int], int]:
     """Where each starts if they lie end to end, and their total size."""
     *starts, end = accumulate(sizes.values(), initial=0)
     return dict(zip(sizes, starts, strict=True)), end
