@@ -11,11 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.ops.convolution.panels import PACKED_ROWS, PANEL, ROWS, multiply_rows, packing_space, read_row, write_row
+from capsnet.ops.convolution.panels import (
+    PACKED_ROWS,
+    PANEL,
+    ROWS,
+    address_space,
+    multiply_rows,
+    packing_space,
+    read_row,
+    write_row,
+)
 from capsnet.ops.convolution.shape import Sizes
 from capsnet.ops.jit.compiler import subroutine
 from capsnet.ops.jit.kernels import kernel, partition
-from capsnet.ops.jit.simd import LANES, Pointer, at, load, prefetch_l2, store, transpose_square
+from capsnet.ops.jit.simd import LANES, Pointer, at, load, store, transpose_square
 from capsnet.ops.jit.threads import parts_for
 
 _BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache
@@ -75,9 +84,11 @@ def matmul_split_k(a: IndexedMatrix, b: Tensor) -> Tensor:
 
 
 @subroutine
-def _prefetch_row(matrix: Pointer, index: int) -> None:
-    for k in range(0, PANEL, _LINE):
-        prefetch_l2(matrix, index + k)
+def _add_row(addresses: Pointer, count: int, row: Pointer) -> int:
+    """Append the cache lines of a panel's row, and return the new count."""
+    for k in range(PANEL // _LINE):
+        addresses[count + k] = at(row, k * _LINE)
+    return count + PANEL // _LINE
 
 
 @kernel
@@ -88,6 +99,7 @@ def _multiply(
 ) -> None:  # fmt: skip
     """A unit of work is a block of rows and a strip of columns. With `split`, matrix n takes share n of the depth."""
     packed, sums, blocks = packing_space(c), packing_space(c), (rows - 1) // _BLOCK_ROWS + 1
+    coming = address_space(c)
     for unit in range(*partition(count * strips * blocks, part, parts)):
         n, top = chosen[unit // (strips * blocks)], unit % blocks * _BLOCK_ROWS
         following = chosen[min(unit // (strips * blocks) + 1, count - 1)]
@@ -97,6 +109,10 @@ def _multiply(
         for first in range(start, stop, PACKED_ROWS):
             deep = min(PACKED_ROWS, stop - first)
             burst = deep * ROWS // (bottom - top) + 1
+            next_a, ahead = (
+                (at(a, n * a_pitch), first + deep) if first + deep < stop else (at(a, following * a_pitch), 0)
+            )
+            ahead_end = min(ahead + deep, stop) if a_pitch else 0  # patches overlap, so they are in the cache already
             for column in range(left * PANEL, right * PANEL, PANEL):
                 width, source = min(PANEL, columns - column), at(b, n * b_pitch + first * b_row + column * b_column)
                 quick = deep - deep % LANES if (b_row == 1) & (width == PANEL) else 0
@@ -112,23 +128,21 @@ def _multiply(
                 step = deep * b_row + (left * PANEL - column) * b_column if last else PANEL * b_column
                 for row in range(top, bottom, ROWS):
                     height, target = min(ROWS, bottom - row), at(c, n * c_pitch + row * c_row + column)
-                    # The sums need no memory, so their results' rows and the next panel can arrive meanwhile.
+                    # The sums need no memory, so meanwhile their results' rows can arrive, with a share of the next
+                    # panel and of the left matrix's next columns.
+                    wanted = 0
                     for k in range(height):
-                        _prefetch_row(target, k * c_row)
+                        wanted = _add_row(coming, wanted, at(target, k * c_row))
                     for k in range(fetched, min(fetched + burst, deep)):
                         lane = 0 if b_column == 1 else k % PANEL
-                        _prefetch_row(source, step + (k - lane) * b_row + lane * b_column)
-                    # Each panel also fetches a share of what the left matrix will be read at next.
-                    share, shares = column // PANEL - left, right - left
-                    if first + deep < stop:
-                        coming, origin = at(a, n * a_pitch), first + deep
-                    else:
-                        coming, origin = at(a, following * a_pitch), start
-                    for k in range(origin + share * _LINE, min(origin + deep, stop) if a_pitch else 0, shares * _LINE):
-                        for line in range(height):
-                            prefetch_l2(coming, a_rows[row + line] + a_columns[k])
+                        wanted = _add_row(coming, wanted, at(source, step + (k - lane) * b_row + lane * b_column))
                     fetched += burst
-                    multiply_rows(at(a, n * a_pitch), at(a_rows, row), at(a_columns, first), height, deep, packed, sums)
+                    for k in range(ahead + (column // PANEL - left) * _LINE, ahead_end, (right - left) * _LINE):
+                        for line in range(height):
+                            coming[wanted + line] = at(next_a, a_rows[row + line] + a_columns[k])
+                        wanted += height
+                    left_rows = at(a, n * a_pitch), at(a_rows, row), at(a_columns, first)
+                    multiply_rows(*left_rows, height, deep, packed, sums, coming, wanted)
                     adding = (add != 0) | (first > start)
                     for k in range(height):
                         low, high = load(sums, k * PANEL), load(sums, k * PANEL + LANES)

@@ -11,6 +11,7 @@ from capsnet.ops.jit.simd import (
     VectorType,
     emit_call,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
     instruction,
@@ -20,6 +21,7 @@ from capsnet.ops.jit.simd import (
 PANEL = 2 * LANES
 ROWS = 8 if LANES == 16 else 6  # their sums, a row of the panel and one factor must fit AVX2's 16 registers
 PACKED_ROWS = 4096 // PANEL  # a packed panel takes half of a small first-level cache
+MOST_PREFETCHES = 2048  # a packed panel's lines and those of its rows of both other matrices are fewer
 
 _INDEX = ir.IntType(64)
 
@@ -32,22 +34,46 @@ def packing_space(builder: Any, like: Any) -> Any:
     return space
 
 
+@instruction(lambda like: types.CPointer(like))
+def address_space(builder: Any, like: Any) -> Any:
+    """Room on the stack for the addresses that `multiply_rows` is to prefetch."""
+    return cgutils.alloca_once(builder, like.type, size=MOST_PREFETCHES)
+
+
 @instruction()
 def multiply_rows(
-    builder: Any, a: Any, rows: Any, columns: Any, height: Any, depth: Any, panel: Any, sums: Any
+    builder: Any,
+    a: Any,
+    rows: Any,
+    columns: Any,
+    height: Any,
+    depth: Any,
+    panel: Any,
+    sums: Any,
+    coming: Any,
+    count: Any,
 ) -> None:
-    """sums[i] = Σ a[rows[i] + columns[k]] × panel[k], for `height` rows, ROWS at most. `sums` is a panel too."""
-    for count in range(ROWS, 0, -1):
-        with builder.if_then(builder.icmp_signed("==", height, _INDEX(count))):
-            starts = [builder.gep(a, [builder.load(builder.gep(rows, [_INDEX(row)]))]) for row in range(count)]
-            for index, total in enumerate(_emit_sums(builder, starts, columns, depth, panel)):
+    """sums[i] = Σ a[rows[i] + columns[k]] × panel[k], for `height` rows, ROWS at most. `sums` is a panel too.
+
+    Meanwhile it prefetches the `count` addresses in `coming`, evenly spaced. In one burst they would fill the
+    processor's queue of misses, and the sums would wait.
+    """
+    pace = builder.udiv(builder.shl(count, _INDEX(16)), depth)
+    for used in range(ROWS, 0, -1):
+        with builder.if_then(builder.icmp_signed("==", height, _INDEX(used))):
+            starts = [builder.gep(a, [builder.load(builder.gep(rows, [_INDEX(row)]))]) for row in range(used)]
+            for index, total in enumerate(_emit_sums(builder, starts, columns, depth, panel, coming, pace)):
                 emit_store(builder, sums, index * LANES, total)
 
 
-def _emit_sums(builder: Any, starts: list[Any], columns: Any, depth: Any, panel: Any) -> list[Any]:
+def _emit_sums(
+    builder: Any, starts: list[Any], columns: Any, depth: Any, panel: Any, coming: Any, pace: Any
+) -> list[Any]:
     """The innermost loop, whose sums stay in registers: two vectors for each row."""
     sums = [[cgutils.alloca_once_value(builder, vector_type(panel)(None)) for _ in range(2)] for _ in starts]
     with cgutils.for_range(builder, depth) as loop:
+        turn = builder.lshr(builder.mul(loop.index, pace), _INDEX(16))
+        emit_prefetch(builder, builder.load(builder.gep(coming, [turn])), locality=2)
         row = builder.gep(panel, [builder.mul(loop.index, _INDEX(PANEL))])
         halves = [emit_load(builder, row, lane) for lane in (0, LANES)]
         column = builder.load(builder.gep(columns, [loop.index]))

@@ -130,19 +130,17 @@ def numbers(_: Any, pointer: Any) -> Any:
     return result(pointer), lambda context, builder, _, x: builder.bitcast(x[0], context.get_value_type(result))
 
 
-def _define_prefetch(locality: int) -> Any:
-    @instruction()
-    def prefetch(builder: Any, pointer: Any, index: Any) -> None:
-        """Start to bring pointer[index] into the cache. Any address is safe."""
-        address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(locality), _INT(1)])  # to be read, as data
-
-    return prefetch
+def emit_prefetch(builder: Any, pointer: Any, locality: int) -> None:
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _INT(0), _INT(locality), _INT(1)])  # to be read, as data
 
 
-prefetch_l1, prefetch_l2 = _define_prefetch(locality=3), _define_prefetch(locality=2)
+@instruction()
+def prefetch_l2(builder: Any, pointer: Any, index: Any) -> None:
+    """Start to bring pointer[index] into the second-level cache. Any address is safe."""
+    emit_prefetch(builder, builder.gep(pointer, [index]), locality=2)
 
 
 @instruction()
