@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from capsnet.ops.convolution.panels import (
+    LINE_NUMBERS,
     PACKED_ROWS,
     PANEL,
     ROWS,
@@ -29,7 +30,6 @@ from capsnet.ops.jit.threads import parts_for
 
 _BLOCK_ROWS = 24 * ROWS  # rows of the left matrix that stay in the second-level cache
 _GRAIN = 500_000  # multiply-adds that are worth waking a thread for
-_LINE = 16  # float32 numbers in a cache line
 _LONGEST_KEPT = 2**16  # entries in a table of offsets
 
 
@@ -86,9 +86,9 @@ def matmul_split_k(a: IndexedMatrix, b: Tensor) -> Tensor:
 @subroutine
 def _add_row(addresses: Pointer, count: int, row: Pointer) -> int:
     """Append the cache lines of a panel's row, and return the new count."""
-    for k in range(PANEL // _LINE):
-        addresses[count + k] = at(row, k * _LINE)
-    return count + PANEL // _LINE
+    for k in range(PANEL // LINE_NUMBERS):
+        addresses[count + k] = at(row, k * LINE_NUMBERS)
+    return count + PANEL // LINE_NUMBERS
 
 
 @kernel
@@ -137,7 +137,9 @@ def _multiply(
                         lane = 0 if b_column == 1 else k % PANEL
                         wanted = _add_row(coming, wanted, at(source, step + (k - lane) * b_row + lane * b_column))
                     fetched += burst
-                    for k in range(ahead + (column // PANEL - left) * _LINE, ahead_end, (right - left) * _LINE):
+                    for k in range(
+                        ahead + (column // PANEL - left) * LINE_NUMBERS, ahead_end, (right - left) * LINE_NUMBERS
+                    ):
                         for line in range(height):
                             coming[wanted + line] = at(next_a, a_rows[row + line] + a_columns[k])
                         wanted += height

@@ -8,7 +8,7 @@ kernels work on PANEL channels at a time. Weights are a map like any other, with
 import math
 
 from capsnet.ops.convolution.codelets import apply_line
-from capsnet.ops.convolution.panels import PANEL, read_row, where_positive, write_row
+from capsnet.ops.convolution.panels import LINE_NUMBERS, PANEL, read_row, where_positive, write_row
 from capsnet.ops.jit.compiler import subroutine
 from capsnet.ops.jit.kernels import kernel, partition
 from capsnet.ops.jit.simd import LANES, Pointer, at, load, maximum, prefetch_l2, splat, store
@@ -143,9 +143,10 @@ def _transform_box(
         for i in range(grid[(AFTER if outer < axis else BEFORE) + outer]):
             for j in range(grid[(AFTER if inner < axis else BEFORE) + inner]):
                 for k in range(fetched, min(fetched + burst, box)):
-                    prefetch_l2(coming[0], k * coming[1])
-                    prefetch_l2(coming[2], places[k * FIELDS + FETCH])
-                    prefetch_l2(coming[3], places[k * FIELDS + FETCH])
+                    for lane in range(0, PANEL, LINE_NUMBERS):
+                        prefetch_l2(coming[0], k * coming[1] + lane)
+                        prefetch_l2(coming[2], places[k * FIELDS + FETCH] + lane)
+                        prefetch_l2(coming[3], places[k * FIELDS + FETCH] + lane)
                 fetched += burst
                 line = i * strides[outer] + j * strides[inner]
                 apply_line(code, at(source, line * source_pitch), source_step, at(result, line * pitch), step)

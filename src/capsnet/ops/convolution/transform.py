@@ -5,7 +5,7 @@ the stride. The phases share their products, so they add up before the transform
 and channels, so the buffers stay small whatever the input.
 
 A spectrum is (products, rows, channels), in a work buffer that is valid until the next one with its role is made. Its
-rows are tiles, or for the weights the channels of the other side. This module loads numba.
+rows are tiles, or for the weights the input channels. This module loads numba.
 """
 
 import itertools
@@ -24,7 +24,8 @@ from capsnet.ops.convolution.matmul import IndexedMatrix, matmul, offsets, small
 from capsnet.ops.convolution.panels import PANEL
 from capsnet.ops.convolution.shape import Gradients, Shape, Sizes, empty_like, empty_output, with_strides
 from capsnet.ops.convolution.tiling import Tiling, plan
-from capsnet.ops.jit.buffers import scratch
+from capsnet.ops.jit.buffers import recycled, scratch
+from capsnet.ops.jit.transposition import transpose
 
 Role = Literal["inputs", "taps", "outputs"]
 
@@ -35,13 +36,12 @@ _STREAMED = 2**22  # numbers in a spectrum that would leave the caches before it
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
     tiling = plan(shape)
     y, kept_taps = empty_output(x, shape), _kept_taps(weight, tiling) if frozen else None
+    by_input = weight if kept_taps else _by_input(weight)
     for block in _blocks(tiling.count, tiling.block_tiles):
         outputs = _empty_spectrum("outputs", tiling, len(block), shape.out_channels, x.dtype)
         for term, (channels, phase) in enumerate(_terms(tiling)):
             inputs = _to_spectrum("inputs", tiling, phase, x[:, channels.start : channels.stop], block, relu=relu_input)
-            taps = (
-                kept_taps[term] if kept_taps else _to_spectrum("taps", tiling, phase, weight.transpose(0, 1), channels)
-            )
+            taps = kept_taps[term] if kept_taps else _to_spectrum("taps", tiling, phase, by_input, channels)
             _multiply(tiling, phase, inputs, taps, outputs, add=term > 0)
         _from_spectrum("outputs", tiling, tiling.phases[0], outputs, y, block, bias=bias)
     return y
@@ -54,9 +54,8 @@ def _kept_taps(weight: Tensor, tiling: Tiling) -> list[Tensor] | None:
         return None
 
     def transform() -> list[Tensor]:
-        return [
-            _to_spectrum("taps", tiling, phase, weight.transpose(0, 1), rows, lasting=True) for rows, phase in terms
-        ]
+        by_input = _by_input(weight)
+        return [_to_spectrum("taps", tiling, phase, by_input, rows, lasting=True) for rows, phase in terms]
 
     return kept.spectra(weight, (weight.shape, tiling.axes, tiling.block_channels), transform)
 
@@ -65,7 +64,8 @@ def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: 
     """The forward pass's spectra are made again, since that is about as quick as storing them in fresh memory."""
     tiling = plan(shape)
     x_grad = _zero_unused(empty_like(x), tiling) if wanted[0] else None
-    weight_grad = empty_like(weight) if wanted[1] else None
+    by_input = _by_input(weight) if wanted[0] else weight
+    weight_grad = _outputs_last("convolution weight gradient", weight) if wanted[1] else None
     if x_grad is not None and relu_input:
         x = with_strides(x, x_grad.stride())  # one offset finds both a gradient and its gate
     for block in _blocks(tiling.count, tiling.block_tiles):
@@ -73,17 +73,35 @@ def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: 
         for channels, phase in _terms(tiling):
             chosen = slice(channels.start, channels.stop)
             if x_grad is not None:
-                taps = _to_spectrum("taps", tiling, phase, weight[:, chosen], range(shape.out_channels))
+                taps = _to_spectrum("taps", tiling, phase, by_input, channels)
                 inputs = _empty_spectrum("inputs", tiling, len(block), len(channels), x.dtype)
-                _multiply(tiling, phase, outputs, taps, inputs)
+                _multiply(tiling, phase, outputs, taps.mT, inputs)
                 gate = x[:, chosen] if relu_input else None
                 _from_spectrum("inputs", tiling, phase, inputs, x_grad[:, chosen], block, gate=gate)
             if weight_grad is not None:
                 inputs = _to_spectrum("inputs", tiling, phase, x[:, chosen], block, relu=relu_input)
                 taps = _empty_spectrum("taps", tiling, len(channels), shape.out_channels, x.dtype)
                 _multiply(tiling, phase, inputs.mT, outputs, taps)
-                _from_spectrum("taps", tiling, phase, taps, weight_grad.transpose(0, 1), channels, add=block.start > 0)
-    return x_grad, weight_grad
+                _from_spectrum("taps", tiling, phase, taps, weight_grad, channels, add=block.start > 0)
+    return x_grad, None if weight_grad is None else _by_output(weight_grad)
+
+
+def _outputs_last(name: str, weight: Tensor) -> Tensor:
+    """A work buffer (C, O, *kernel) with the output channels innermost, so that a phase touches its own taps alone."""
+    return scratch(name, (*weight.shape[1:], len(weight)), weight.dtype).movedim(-1, 1)
+
+
+def _by_input(weight: Tensor) -> Tensor:
+    result, size = _outputs_last("convolution weight", weight), weight[0].numel()
+    transpose(weight.contiguous(), size, result, len(weight), len(weight), size)
+    return result
+
+
+def _by_output(by_input: Tensor) -> Tensor:
+    """The inverse of `_by_input`."""
+    result = recycled(by_input.transpose(0, 1).shape, by_input.dtype)
+    transpose(by_input, len(result), result, result[0].numel(), result[0].numel(), len(result))
+    return result
 
 
 def _blocks(count: int, most: int) -> Iterator[range]:
@@ -145,7 +163,7 @@ def _multiply(tiling: Tiling, phase: Sizes, a: Tensor, b: Tensor, c: Tensor, *, 
     """c = a @ b, or c += a @ b, for the products that the phase takes part in."""
     (_, rows, depth), (pitch, row, column) = a.shape, a.stride()
     left = IndexedMatrix(a, offsets((rows,), (row,)), offsets((depth,), (column,)), pitch)
-    if c.shape[2] % PANEL:  # the buffers hold whole panels, which are quicker to read and to write
+    if c.shape[2] % PANEL and b.stride(2) == 1:  # the buffers hold whole panels, which are quicker to read and write
         b, c = (x.as_strided((*x.shape[:2], -(-x.shape[2] // PANEL) * PANEL), x.stride()) for x in (b, c))
     matmul(_products(tiling, phase), left, b, c, add=add)
 
