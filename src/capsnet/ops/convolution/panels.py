@@ -20,7 +20,7 @@ from capsnet.ops.jit.simd import (
 
 PANEL = 2 * LANES
 ROWS = 8 if LANES == 16 else 6  # their sums, a row of the panel and one factor must fit AVX2's 16 registers
-PACKED_ROWS = 4096 // PANEL  # a packed panel takes half of a small first-level cache
+PACKED_ROWS = 256  # the depth of one run of the inner loop, which must be long to repay its start and its end
 LINE_NUMBERS = 16  # of float32 in a cache line
 MOST_PREFETCHES = 2048  # a packed panel's lines and those of its rows of both other matrices are fewer
 
