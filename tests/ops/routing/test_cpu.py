@@ -67,7 +67,7 @@ def test_results_repeat_bit_for_bit_whichever_threads_do_the_work(count, monkeyp
     monkeypatch.setattr(pool, "run_parts", lambda *arguments: parts.append(arguments[1]) or run_parts(*arguments))
     with threads(count):
         first = results(operands, "cpu")
-        assert max(parts) == count
+        assert count in parts
         assert_close(results(operands, "cpu"), first, 0)
         monkeypatch.setattr(pool, "_openmp_parallel", None)
         assert_close(results(operands, "cpu"), first, 0)

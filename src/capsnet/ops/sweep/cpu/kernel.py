@@ -32,6 +32,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "detach": lambda x: x,
 }
 _AHEAD = 2  # children. No processor foresees reads that lie a whole batch apart
+_GROUP_VECTORS = 160  # a third of a small first-level cache
 _CHAINS = 2  # partial sums over a vote's components, so that each addition need not wait for the last
 
 
@@ -101,7 +102,11 @@ class _Writer:
         self.by_parent, self.parent_size = _places(self.lengths)
         child = {"child": sizes.in_dim, "grad child": sizes.in_dim, "grad vote": sizes.out_dim}
         turned = {"turned": self.wants_weight * products.turned_size(sizes) // WIDTH}
-        self.own, self.own_size = _places({**child, **turned})
+        self.own, self.child_size = _places({**child, **turned})
+        # The parents' tensors of several passes overflow the first cache. With one stage, children can share a fetch.
+        is_grouped = self.gradient is not None and schedule.stages == 1
+        self.group = max(1, _GROUP_VECTORS // self.child_size) if is_grouped else 1
+        self.own_size = self.group * self.child_size
         self.pair_size = self.wants_weight * sizes.rows * sizes.row_vectors * LANES
 
     def _reads(self) -> Iterator[tuple[Formula, Time]]:
@@ -127,9 +132,9 @@ class _Writer:
                 # Lanes past the batch may hold NaN, and the weight's gradient sums over the lanes.
                 self.is_sample = code.lanes_below(self.batch - self.index["b"])
                 self._start_block(start < first)
-                for _ in self._loop("i", first, last):
-                    self.in_tile = self.index["i"] - first
-                    self._write_child()
+                for leader in code.loop(first, last, self.group):
+                    self.first, self.leader, self.end = first, leader, (leader + self.group).at_most(last)
+                    self._write_group()
                 self._end_block()
             if self.wants_weight:
                 self._finish_matrices(first, last)
@@ -162,29 +167,43 @@ class _Writer:
                 for e in range(self.sizes.out_dim):
                     self.results[k].at("bje", **self.index, e=e)[0] = self._slot(k)[e]
 
-    def _write_child(self) -> None:
-        code, sizes, schedule = self.code, self.sizes, self.schedule
-        for d in range(sizes.in_dim):
-            self._slot("child")[d] = self.u.at("bie", **self.index, e=d)[0].where(self.is_sample, 0)
+    def _each_child(self) -> Iterator[None]:
+        for i in self.code.loop(self.leader, self.end) if self.group > 1 else [self.leader]:
+            self.index["i"] = i
+            yield
+
+    def _write_group(self) -> None:
+        schedule = self.schedule
+        for _ in self._each_child():
+            self._load_child()
+        self.values = {}
+        for stage in range(schedule.stages):
+            if self.group == 1:
+                self._start_stage(stage)
+            outside = self.values
+            for _ in self._loop("j", 0, self.parents):
+                for _ in self._each_child():
+                    self.values = dict(outside)
+                    if stage == 0:
+                        self._prefetch_pair()
+                    for phase in range(1 + max(schedule.ready(x).phase for x in schedule.formulas)):
+                        self._write_phase(Time(stage, phase))
+            self.values = outside | {(x, None): running.value for x, running in self.running.items()}
+        for _ in self._each_child():
+            for d in range(self.sizes.in_dim if self.wants_children else 0):
+                self.grad_u.at("bie", **self.index, e=d)[0] = self._slot("grad child")[d]
+
+    def _load_child(self) -> None:
+        child = self._slot("child")
+        for d in range(self.sizes.in_dim):
+            child[d] = self.u.at("bie", **self.index, e=d)[0].where(self.is_sample, 0)
             self._prefetch(self.u, "bie", e=d)
             if self.wants_children:
-                self._slot("grad child")[d] = code.constant(0)
+                self._slot("grad child")[d] = self.code.constant(0)
                 self._prefetch(self.grad_u, "bie", e=d)
         if self.wants_weight:
-            products.turn_child(code, sizes, self._slot("child"), self._slot("turned"))
-        self.child = products.held(sizes, self._slot("child"))
-        self.values, self.first_matrix = {}, self._first_matrix(self.weight)
-        for stage in range(schedule.stages):
-            self._start_stage(stage)
-            outside = dict(self.values)
-            for _ in self._loop("j", 0, self.parents):
-                if stage == 0:
-                    self._prefetch_pair()
-                for phase in range(1 + max(schedule.ready(x).phase for x in schedule.formulas)):
-                    self._write_phase(Time(stage, phase))
-            self.values = outside | {(x, None): running.value for x, running in self.running.items()}
-        for d in range(sizes.in_dim if self.wants_children else 0):
-            self.grad_u.at("bie", **self.index, e=d)[0] = self._slot("grad child")[d]
+            products.turn_child(self.code, self.sizes, child, self._slot("turned"))
+        self.held = products.held(self.sizes, child) if self.group == 1 else None
 
     def _prefetch_pair(self) -> None:
         inputs = [
@@ -193,12 +212,12 @@ class _Writer:
         for array in [*inputs, *(self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij")]:
             self._prefetch(array, "bij")
         size = self.sizes.rows * self.sizes.columns
-        ahead = self._matrix().at(self.parents * size)
+        ahead = self._matrix(self.weight).at(self.parents * (size * self.group))
         for k in range(0, size, 64 // self.sizes.dtype.itemsize):
             ahead.prefetch(k)
 
     def _prefetch(self, array: _Strided, axes: str, **index: Index) -> None:
-        array.at(axes, **self.index | index | {"i": self.index["i"] + _AHEAD}).prefetch(0)
+        array.at(axes, **self.index | index | {"i": self.index["i"] + max(_AHEAD, self.group)}).prefetch(0)
 
     def _start_stage(self, stage: int) -> None:
         """Compute what is the same for all parents, and start the reductions over them."""
@@ -244,9 +263,11 @@ class _Writer:
         for x in sums:
             self._keep(x, total(chains[x]))
         if gradient and self.wants_children:
-            products.add_child_gradient(code, sizes, self._matrix(), self._slot("grad vote"), self._slot("grad child"))
+            products.add_child_gradient(
+                code, sizes, self._matrix(self.weight), self._slot("grad vote"), self._slot("grad child")
+            )
         if gradient and self.wants_weight:
-            matrix_sums = self._matrix_sums(self.in_tile, self.index["j"])
+            matrix_sums = self._matrix_sums(self.index["i"] - self.first, self.index["j"])
             products.add_matrix_gradient(code, sizes, self._slot("turned"), self._slot("grad vote"), matrix_sums)
 
     def _write_output(self, k: int, value: Value) -> None:
@@ -256,10 +277,9 @@ class _Writer:
 
     def _finish_matrices(self, first: Value, last: Value) -> None:
         for _ in self._loop("i", first, last):
-            self.first_matrix = self._first_matrix(self.grad_weight)
             for _ in self._loop("j", 0, self.parents):
                 sums = self._matrix_sums(self.index["i"] - first, self.index["j"])
-                products.finish_matrix_gradient(self.sizes, sums, self._matrix())
+                products.finish_matrix_gradient(self.sizes, sums, self._matrix(self.grad_weight))
 
     def _value(self, x: Formula, e: int | None = None) -> Value:
         e = e if "e" in x.axes else None
@@ -283,7 +303,9 @@ class _Writer:
         return _ELEMENTWISE[x.operation](*[self._value(operand, e) for operand in x.operands])
 
     def _vote(self, first: int) -> None:
-        votes = products.votes_from(self.code, self.sizes, self._matrix(), self.child, first)
+        votes = products.votes_from(
+            self.code, self.sizes, self._matrix(self.weight), self.held or self._slot("child"), first
+        )
         for e, vote in enumerate(votes, first):
             self._keep(VOTES, vote, e)
 
@@ -294,15 +316,12 @@ class _Writer:
 
     def _slot(self, key: object) -> Array:
         if key in self.own:
-            return self.work.at(self.own[key])
+            return self.work.at((self.index["i"] - self.leader) * self.child_size + self.own[key])
         return self.work.at(self.parents * self.by_parent[key] + self.own_size).at(self.index["j"] * self.lengths[key])
 
-    def _first_matrix(self, weight: Array) -> Array:
+    def _matrix(self, weight: Array) -> Array:
         i = self.index["i"] % self.types if self.sizes.shared else self.index["i"]
-        return weight.at(i * self.parents * (self.sizes.rows * self.sizes.columns))
-
-    def _matrix(self) -> Array:
-        return self.first_matrix.at(self.index["j"] * (self.sizes.rows * self.sizes.columns))
+        return weight.at((i * self.parents + self.index["j"]) * (self.sizes.rows * self.sizes.columns))
 
     def _matrix_sums(self, i: Index, j: Index) -> Array:
         sums = self.work.at(self.parents * self.parent_size + self.own_size, step=1)

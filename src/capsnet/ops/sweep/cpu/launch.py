@@ -17,6 +17,7 @@ from capsnet.ops.sweep.formula import Formula, Layer, Output, shape_of
 _GRAIN = 2**19  # multiply-adds that are worth waking a thread for
 _TILE_BYTES = 2**18  # of matrices and their gradients in use at a time, which a second-level cache holds
 _USUAL_WORK = 2**19  # numbers. Asking for one size saves making a view for each sweep
+_SPARE_PARTS = 4  # for each thread where they need no copies, so that one that is held up does not hold up the rest
 _LEAST_TILE = 8  # children, since the parents' tensors are copied for each tile
 
 lay_out_children, lay_out_weight, contiguous = samples_last, Tensor.contiguous, samples_first
@@ -52,7 +53,7 @@ def gradients(layer: Layer, by_votes: Formula, inputs: Sequence[Tensor], wanted:
         _run(plan, layer, inputs, [], grad_u)
         return [grad_u, None]
     copies = plan.parts if is_shared or plan.splits_batch else 1
-    grads = recycled((copies, *weight.shape), u.dtype) if copies > 1 else weight.new_empty(weight.shape)
+    grads = recycled((copies, *weight.shape) if copies > 1 else weight.shape, u.dtype)
     if is_shared:
         grads.zero_()
     _run(plan, layer, inputs, [], grad_u, (grads, weight.numel() if copies > 1 else 0))
@@ -98,6 +99,8 @@ def _plan_for(
     tiles = -(-children // max(_LEAST_TILE, _TILE_BYTES // child_bytes))
     tile = -(-children // tiles)
     work = padded(kernel.child_size + parents * (kernel.parent_size + tile * kernel.pair_size))
+    if parts > 1 and gradient is not None and not (splits_batch or sizes.shared):
+        parts *= _SPARE_PARTS
     parts = min(parts, blocks if splits_batch else children)
     lengths = batch, children, parents, sizes.out_dim
     results = [(shape_of(axes, lengths), 1 if splits_batch or "i" in axes else parts) for _, axes, _ in outputs]

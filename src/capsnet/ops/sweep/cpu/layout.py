@@ -48,7 +48,7 @@ def samples_first(x: Tensor) -> Tensor:
     """x, contiguous. If its samples are innermost, that is several times quicker than torch's copy."""
     if x.is_contiguous() or x.stride(0) != 1:
         return x.contiguous()
-    rows, result = x.movedim(0, -1).flatten(0, -2), x.new_empty(x.shape)
+    rows, result = x.movedim(0, -1).flatten(0, -2), recycled(x.shape, x.dtype)
     transpose(rows, rows.stride(0), result, rows.shape[0], *rows.shape)
     return result
 
