@@ -1,7 +1,6 @@
 """The capsule layer in which only the children near a parent vote for it."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from capsnet.nn.tracing import Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_compatible, check_mask, describe, per_axis
 from capsnet.ops.local import route_windows
+from capsnet.ops.routing.pairwise import Pairwise
 from capsnet.routing import Routing
 from capsnet.routing.dynamic import DynamicRouting
 
@@ -114,12 +114,15 @@ class CapsuleConv(CapsuleLinear):
     def _window_votes(self, u: Tensor, mask: Tensor | None) -> "WindowVotes":
         windows = self._windows(u.shape[1:-1], u.device)
 
-        present = None if mask is None else _gathered(mask.bool().flatten(1), windows)
+        def gathered(by_child: Tensor) -> Tensor:
+            chosen = by_child.flatten(1, windows.ndim).index_select(1, windows.flatten().clamp(min=0))
+            return chosen.unflatten(1, (-1, windows.shape[-1])).flatten(0, 1)
+
+        present = None if mask is None else gathered(mask.bool())
         if any(self.padding):
             inside = (windows >= 0).flatten(0, -2).repeat(u.shape[0], 1)
             present = inside if present is None else inside & present
-        children = (u if mask is None else u.where(mask.bool().unsqueeze(-1), 0)).flatten(1, -2)
-        return WindowVotes(self._votes(_gathered(children, windows), present), windows, children)
+        return WindowVotes(self._votes(gathered(u), present), windows, math.prod(u.shape[1:-1]))
 
     def _windows(self, grid: torch.Size, device: torch.device) -> Tensor:
         """The numbers of the children in each window, (*size', K), by place, then type. Padding is −1."""
@@ -148,39 +151,27 @@ class CapsuleConv(CapsuleLinear):
         return f"{sizes}, kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
 
-def _gathered(by_child: Tensor, windows: Tensor) -> Tensor:
-    """(B, children, ...) as (B · windows, K, ...). Padding repeats the first child."""
-    chosen = by_child.index_select(1, windows.flatten().clamp(min=0))
-    return chosen.unflatten(1, (-1, windows.shape[-1])).flatten(0, 1)
-
-
 class WindowVotes(Votes):
     """The votes of every window of every sample, as one batch. A child may lie in several windows."""
 
-    def __init__(self, votes: Votes, windows: Tensor, distinct: Tensor) -> None:
+    def __init__(self, votes: Votes, windows: Tensor, children: int) -> None:
         vars(self).update(vars(votes))
         self.windows = windows
-        self._distinct, self._gathered = distinct, votes.children
-
-    def each_child(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        if self.children is not self._gathered:
-            return function(self.children)
-        results = [_gathered(x, self.windows) for x in function(self._distinct)]
-        if self.mask is None:
-            return tuple(results)
-        absent = function(self.children.new_zeros(1, 1, self.children.shape[2]))
-        return tuple(x.where(self.mask.unsqueeze(-1), blank) for x, blank in zip(results, absent, strict=True))
+        self._distinct = children
 
     def on_grid(self, parents: Tensor) -> Tensor:
         size = self.windows.shape[:-1]
         return parents.unflatten(0, (parents.shape[0] // math.prod(size), *size))
 
-    def share_out(self, logits: Tensor) -> Tensor:
+    def share_out(self, logits: Any) -> Tensor:
         """The softmax within a window, times that window's share of the child."""
+        if isinstance(logits, Pairwise):  # two sweeps read them, which is quicker than working them out twice
+            logits = Pairwise.of(logits.sweeps, logits.stored())
         by_sample = self.on_grid(logits.logsumexp(-1)).flatten(1)
         owners = (self.windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
-        blank = by_sample.new_zeros(by_sample.shape[0], self._distinct.shape[1] + 1)
+        blank = by_sample.new_zeros(by_sample.shape[0], self._distinct + 1)
         lowest = blank + torch.finfo(blank.dtype).min
         odds = (by_sample - lowest.scatter_reduce(1, owners, by_sample.detach(), "amax").gather(1, owners)).exp()
         shares = odds / blank.to(odds.dtype).scatter_add(1, owners, odds).gather(1, owners)
-        return logits.softmax(-1) * shares.reshape(*self.shape[:2], 1)
+        shares = shares.reshape(*self.shape[:2], 1)
+        return shares if isinstance(logits, Tensor) and logits.shape[-1] == 1 else logits.softmax(-1) * shares

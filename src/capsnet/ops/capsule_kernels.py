@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from capsnet.ops.jit.assembly import LANES
+from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.jit.emitter import Code, Kernel, Value, total
 from capsnet.ops.jit.threads import parts_for
 from capsnet.ops.operators import is_plain_backward
@@ -68,10 +69,11 @@ def run(function: Any, s: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
     shape = s.shape
     is_across = shape[0] % LANES == 0 and s.stride(0) == 1 and s.ndim > 1 and s.movedim(0, -1).is_contiguous()
     inner = shape[0] if is_across else 1
-    order = (*range(1, s.ndim), 0) if is_across else tuple(range(s.ndim))
 
     def empty(width: int) -> Tensor:
-        return torch.empty_permuted((*shape[:-1], width), order, dtype=s.dtype, device="cpu")
+        if is_across:
+            return recycled((*shape[1:-1], width, shape[0]), s.dtype).movedim(-1, 0).detach()
+        return recycled((*shape[:-1], width), s.dtype)
 
     s = s if is_across else s.contiguous()
     operands = [

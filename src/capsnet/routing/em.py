@@ -29,7 +29,7 @@ class EMRouting(Routing):
 
     def route(self, votes: Votes) -> Routed:
         present, dtype = child_mask(votes), votes.weight.dtype
-        poses, lengths = votes.each_child(direction_and_length)
+        poses, lengths = direction_and_length(votes.children)
         votes, activations = votes.of(poses), lengths * present
         couplings = [votes.share_out(torch.zeros_like(present)) * present / votes.shape[2]]
         mass_scale = _USUAL_MASS / couplings[0].sum(CHILD).clamp(min=_TINY)

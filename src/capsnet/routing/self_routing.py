@@ -23,7 +23,7 @@ class SelfRouting(Routing):
         return 1.0  # a pose is a mean of votes
 
     def route(self, votes: Votes) -> Routed:
-        directions, lengths = votes.each_child(direction_and_length)
+        directions, lengths = direction_and_length(votes.children)
         by_position = directions.unflatten(1, (-1, len(self.chooser)))
         logits = torch.einsum("bptd,tjd->bptj", by_position, self.chooser) + self.offsets
         couplings = logits.flatten(1, 2).softmax(PARENT)

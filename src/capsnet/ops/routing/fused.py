@@ -83,9 +83,7 @@ class FusedSums:
 
     def stored(self, value: Pairwise | Tensor) -> Tensor:
         """As a contiguous tensor."""
-        if isinstance(value, Pairwise):
-            value = self.sweeps((Output(value.formula, "bij"),), value.inputs)[0]
-        return Contiguous.apply(value, self.contiguous)
+        return Contiguous.apply(value.stored() if isinstance(value, Pairwise) else value, self.contiguous)
 
 
 class Contiguous(torch.autograd.Function):

@@ -100,6 +100,10 @@ class Pairwise:
         raised = self if min is None else self._binary(min, lambda x, y: apply("maximum", x, y))
         return raised if max is None else raised._binary(max, lambda x, y: -apply("maximum", -x, -y))
 
+    def stored(self) -> Tensor:
+        """The numbers themselves, (B, I, J), with any strides."""
+        return self.sweeps((Output(self.formula, "bij"),), self.inputs)[0]
+
     def softmax(self, dim: int) -> "Pairwise":
         return self._unary(softmax) if _axis(dim) == "j" else ChildSoftmax(self)
 

@@ -1,7 +1,6 @@
 """The votes of a layer, as an object that need not store them."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -101,13 +100,6 @@ class Votes:
         votes.children, votes.weight = children.to(votes._dtype), self.weight.to(votes._dtype)
         votes._stored, votes._kernels = {}, {}
         return votes
-
-    def each_child(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        """`function(children)`, for one that takes each child by itself to tensors (B, I, n).
-
-        In a local layer it sees a child once, however many windows hold it.
-        """
-        return function(self.children)
 
     def weighted_sum(self, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · û[b, i, j], as (B, J, E), for couplings that broadcast to (B, I, J)."""
@@ -238,5 +230,9 @@ class Votes:
 
 def acting_on_rows(weight: Tensor) -> Tensor:
     """(T, J, n, n) as the (T, J, n², n²) that takes a flattened pose to pose @ weight."""
-    identity = torch.eye(weight.shape[2], dtype=weight.dtype, device=weight.device)
-    return (identity[:, None, :, None] * weight.mT[:, :, None, :, None, :]).flatten(4).flatten(2, 3)
+    side = weight.shape[2]
+    places = torch.arange(side**2, device=weight.device).view(side, side).T
+    on_diagonal = torch.eye(side, dtype=torch.bool, device=weight.device)[:, None, :, None]
+    places = places[None, :, None, :].where(on_diagonal, side**2).flatten()  # past the matrix lies a zero
+    padded = torch.nn.functional.pad(weight.flatten(2), (0, 1))
+    return padded.flatten(0, 1).index_select(1, places).view(*weight.shape[:2], side**2, side**2)

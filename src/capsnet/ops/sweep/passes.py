@@ -52,9 +52,13 @@ def backward(
     if by_votes and by_inputs and layer.u.shape[:2].numel() * layer.weight.shape[1] <= _MOST_KEPT:
         by_votes, factors = split_factors(by_votes, len(operands))
     results = forward(layer, by_inputs + factors, operands) if by_inputs else ()
-    found = {place: grad.sum_to_size(inputs[place].shape) for place, grad in zip(places, results, strict=False)}
+    found = {place: _summed_to(inputs[place], grad) for place, grad in zip(places, results, strict=False)}
     terms = [Term(by_votes, [*operands, *results[len(places) :]])] if by_votes else []
     return [found.get(place) for place in range(len(inputs))], terms
+
+
+def _summed_to(operand: Tensor, grad: Tensor) -> Tensor:
+    return grad if grad.shape == operand.shape else grad.sum_to_size(operand.shape)
 
 
 def vote_gradients(layer: Layer, terms: Sequence[Term], wanted: Sequence[bool]) -> list[Any]:

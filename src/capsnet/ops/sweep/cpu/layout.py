@@ -23,6 +23,8 @@ def empty_samples_last(shape: tuple[int, ...], dtype: torch.dtype, count: int = 
     """So many tensors, which lie one after another in memory."""
     size, strides = _layout(shape)
     memory = recycled((count * size,), dtype)
+    if count == 1:  # no view, so that autograd may add to it in place
+        return [memory.as_strided_(shape, strides)]
     return [memory.as_strided(shape, strides, k * size) for k in range(count)]
 
 
