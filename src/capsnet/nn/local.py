@@ -165,13 +165,16 @@ class WindowVotes(Votes):
 
     def share_out(self, logits: Any) -> Tensor:
         """The softmax within a window, times that window's share of the child."""
+        windows = self.windows.flatten(0, -2)
+        if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so they depend on the windows alone
+            counts = logits.new_zeros(self._distinct + 1).index_add(0, windows.flatten() + 1, logits.new_ones(windows.numel()))
+            return counts.reciprocal()[windows + 1].repeat(self.shape[0] // len(windows), 1).unsqueeze(-1)
         if isinstance(logits, Pairwise):  # two sweeps read them, which is quicker than working them out twice
             logits = Pairwise.of(logits.sweeps, logits.stored())
         by_sample = self.on_grid(logits.logsumexp(-1)).flatten(1)
-        owners = (self.windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
+        owners = (windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
         blank = by_sample.new_zeros(by_sample.shape[0], self._distinct + 1)
         lowest = blank + torch.finfo(blank.dtype).min
         odds = (by_sample - lowest.scatter_reduce(1, owners, by_sample.detach(), "amax").gather(1, owners)).exp()
         shares = odds / blank.to(odds.dtype).scatter_add(1, owners, odds).gather(1, owners)
-        shares = shares.reshape(*self.shape[:2], 1)
-        return shares if isinstance(logits, Tensor) and logits.shape[-1] == 1 else logits.softmax(-1) * shares
+        return logits.softmax(-1) * shares.reshape(*self.shape[:2], 1)

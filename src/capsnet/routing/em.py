@@ -31,7 +31,7 @@ class EMRouting(Routing):
         present, dtype = child_mask(votes), votes.weight.dtype
         poses, lengths = direction_and_length(votes.children)
         votes, activations = votes.of(poses), lengths * present
-        couplings = [votes.share_out(torch.zeros_like(present)) * present / votes.shape[2]]
+        couplings = [votes.share_out(present.new_zeros(1, 1, 1)) / votes.shape[2] * present]
         mass_scale = _USUAL_MASS / couplings[0].sum(CHILD).clamp(min=_TINY)
         for done in range(1, self.iterations + 1):
             mass, mean, variance = votes.moments(couplings[-1] * activations, _TINY)
@@ -40,7 +40,7 @@ class EMRouting(Routing):
             cost = (votes.shape[3] * self.beta_u.squeeze(-1) + log_deviations) * mass * mass_scale
             logits = 0.01 * (1 - 0.95**done) * (self.beta_a - cost)
             if done < self.iterations:
-                exponents = votes.squared_distances(mean, -0.5 / variance)
+                distances = votes.squared_distances(mean, variance.reciprocal())
                 peaks = logsigmoid(logits) - log_deviations  # up to a constant, which sharing out cancels
-                couplings.append(votes.share_out(exponents + peaks.unsqueeze(CHILD)))
+                couplings.append(votes.share_out(peaks.unsqueeze(CHILD) - 0.5 * distances))
         return Routed((logits.sigmoid().unsqueeze(-1) * direction(mean)).to(dtype), couplings, mean.to(dtype))

@@ -32,7 +32,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "detach": lambda x: x,
 }
 _AHEAD = 2  # children. No processor foresees reads that lie a whole batch apart
-_GROUP_VECTORS = 160  # a third of a small first-level cache
+_GROUP = 4  # children
 _CHAINS = 2  # partial sums over a vote's components, so that each addition need not wait for the last
 
 
@@ -105,7 +105,7 @@ class _Writer:
         self.own, self.child_size = _places({**child, **turned})
         # The parents' tensors of several passes overflow the first cache. With one stage, children can share a fetch.
         is_grouped = self.gradient is not None and schedule.stages == 1
-        self.group = max(1, _GROUP_VECTORS // self.child_size) if is_grouped else 1
+        self.group = _GROUP if is_grouped else 1
         self.own_size = self.group * self.child_size
         self.pair_size = self.wants_weight * sizes.rows * sizes.row_vectors * LANES
 
