@@ -82,7 +82,11 @@ def product_peak() -> float:
     """FLOP/s of the best of several large matrix products."""
     size = 1536 if torch.get_default_device().type == "cpu" else 8192
     a, b, out = torch.randn(3, size, size)
-    return 2 * size**3 / min(seconds(lambda: torch.mm(a, b, out=out)) for _ in range(6))
+    products: list[Job] = [lambda: torch.mm(a, b, out=out)]
+    if a.is_cpu and torch.backends.mkldnn.is_available():  # MKL, behind `mm`, is slow on AMD's processors
+        left, right = a.to_mkldnn(), b.to_mkldnn()
+        products.append(lambda: torch.nn.functional.linear(left, right))
+    return 2 * size**3 / min(seconds(product) for _ in range(6) for product in products)
 
 
 def plain_flops(case: Case) -> int:

@@ -167,7 +167,9 @@ class WindowVotes(Votes):
         """The softmax within a window, times that window's share of the child."""
         windows = self.windows.flatten(0, -2)
         if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so they depend on the windows alone
-            counts = logits.new_zeros(self._distinct + 1).index_add(0, windows.flatten() + 1, logits.new_ones(windows.numel()))
+            counts = logits.new_zeros(self._distinct + 1).index_add(
+                0, windows.flatten() + 1, logits.new_ones(windows.numel())
+            )
             return counts.reciprocal()[windows + 1].repeat(self.shape[0] // len(windows), 1).unsqueeze(-1)
         if isinstance(logits, Pairwise):  # two sweeps read them, which is quicker than working them out twice
             logits = Pairwise.of(logits.sweeps, logits.stored())

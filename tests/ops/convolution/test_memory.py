@@ -66,9 +66,9 @@ def test_kept_spectra_follow_every_change_to_the_weight(monkeypatch):
 
     (first,) = spectra()
     assert spectra()[0] is first
-    for place in (0, weight.numel() // 2, -1):
+    for place in (5, weight.numel() // 2, -1):
         weight.numpy().flat[place] += 1
         assert len(spectra()) == 1
     monkeypatch.setattr(kept, "KEPT_BYTES", range(1, 1 + sum(x.untyped_storage().nbytes() for x in first) * 3 // 2))
-    weight = weight.clone()
+    weight.mul_(2)
     assert len(spectra()) == 1

@@ -25,11 +25,11 @@ _lock = threading.Lock()
 
 def spectra(weight: Tensor, layout: object, transform: Callable[[], list[Tensor]]) -> list[Tensor]:
     """`transform()`, unless it has been kept for these numbers and this layout. The spectra must not be changed."""
-    key, numbers = (weight.data_ptr(), weight.dtype, weight.stride(), layout), _as_they_lie(weight)
+    numbers = _as_they_lie(weight)
+    key = layout, weight.dtype, weight.stride(), *numbers[:4].tolist()  # no address: a folded weight is new each time
     with _lock:
         copy, found = _kept.pop(key, (None, []))
     if copy is None or not _are_equal(copy, numbers):
-        del found  # before more is allocated
         copy, found = numbers.clone(), transform()
     with _lock:
         _kept[key] = copy, found

@@ -133,7 +133,7 @@ def _empty_spectrum(
     role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype, lasting: bool = False
 ) -> Tensor:
     shape = tiling.products, rows * _row_pitch(channels) | PANEL
-    buffer = torch.empty(shape, dtype=dtype, device="cpu") if lasting else scratch(f"convolution {role}", shape, dtype)
+    buffer = recycled(shape, dtype) if lasting else scratch(f"convolution {role}", shape, dtype)
     return buffer.as_strided((tiling.products, rows, channels), (shape[1], _row_pitch(channels), 1))
 
 

@@ -2,9 +2,11 @@
 
 import threading
 
+import torch
 from llvmlite import binding
 
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # float32 numbers in a vector register
+# As wide as torch's own vectors, so that ATEN_CPU_CAPABILITY=avx2 narrows both.
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # float32 numbers in a register
 
 _engines: list[object] = []  # they own the code that has been made
 _lock = threading.Lock()
@@ -15,8 +17,10 @@ def compile_assembly(assembly: str, name: str) -> int:
     with _lock:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
+        features = binding.get_host_cpu_features()
+        features.update({name: False for name in features if LANES < 16 and name.startswith(("avx512", "avx10"))})
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
+            cpu=binding.get_host_cpu_name(), features=features.flatten(), jit=True
         )
         module, passes = binding.parse_assembly(assembly), binding.create_new_module_pass_manager()
         passes.add_sroa_pass()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba import types
 
-from capsnet.ops.jit.simd import instruction
+from capsnet.ops.jit.simd import LANES, instruction
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -38,7 +38,12 @@ def compile_kernel(function: Callable[..., None], arguments: list[Any]) -> Any:
     # carries all else that shapes the code, which also keeps processes from racing for one file with different content.
     constants = [cell.cell_contents for cell in function.__closure__ or ()]
     folders = (Path(__file__).parent, Path(function.__code__.co_filename).parent)
-    identity = (signature, [x for x in constants if isinstance(x, (int, float, str, tuple))], *map(_sources, folders))
+    identity = (
+        signature,
+        LANES,
+        [x for x in constants if isinstance(x, (int, float, str, tuple))],
+        *map(_sources, folders),
+    )
     renamed = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     try:
