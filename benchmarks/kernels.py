@@ -99,18 +99,20 @@ def count(job: Callable[[], object], counter: array) -> dict[str | None, list[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[*RULES, *MODELS])
-    cases, peak, counter = parser.parse_args().cases, product_peak(), array("q", [0])
-    print("| Case | Kernels | ms | GFLOP | Share of peak |\n|---|---|--:|--:|--:|")
+    cases, counter, rows = parser.parse_args().cases, array("q", [0]), []
+    peaks = []  # measured between the cases, since a shared machine's speed drifts
     for name in cases:
         job = make_job(name)
         job()
         rounds, counted = [run(job, counter) for _ in range(ROUNDS)], count(job, counter)
+        peaks.append(product_peak())
         for kind in MODELS.get(name, ("sweeps", "gradients")):
-            seconds, operations = statistics.median(one[kind][0] for one in rounds), counted[kind][1]
-            print(
-                f"| `{name}` | {kind} | {1e3 * seconds:.1f} | {operations / 1e9:.2f} | {operations / seconds / peak:.0%} |"
-            )
-    print(f"\nMatrix products peaked at {peak / 1e9:.0f} GFLOP/s.")
+            rows.append((name, kind, statistics.median(one[kind][0] for one in rounds), counted[kind][1]))
+    print("| Case | Kernels | ms | GFLOP | Share of peak |\n|---|---|--:|--:|--:|")
+    for name, kind, seconds, operations in rows:
+        share = operations / seconds / max(peaks)
+        print(f"| `{name}` | {kind} | {1e3 * seconds:.1f} | {operations / 1e9:.2f} | {share:.0%} |")
+    print(f"\nMatrix products peaked at {max(peaks) / 1e9:.0f} GFLOP/s.")
 
 
 if __name__ == "__main__":

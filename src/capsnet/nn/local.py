@@ -13,7 +13,6 @@ from capsnet.nn.tracing import Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_compatible, check_mask, describe, per_axis
 from capsnet.ops.local import route_windows
-from capsnet.ops.routing.pairwise import Pairwise
 from capsnet.routing import Routing
 from capsnet.routing.dynamic import DynamicRouting
 
@@ -163,7 +162,7 @@ class WindowVotes(Votes):
         size = self.windows.shape[:-1]
         return parents.unflatten(0, (parents.shape[0] // math.prod(size), *size))
 
-    def share_out(self, logits: Any) -> Tensor:
+    def share_out(self, logits: Tensor) -> Tensor:
         """The softmax within a window, times that window's share of the child."""
         windows = self.windows.flatten(0, -2)
         if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so they depend on the windows alone
@@ -171,8 +170,7 @@ class WindowVotes(Votes):
                 0, windows.flatten() + 1, logits.new_ones(windows.numel())
             )
             return counts.reciprocal()[windows + 1].repeat(self.shape[0] // len(windows), 1).unsqueeze(-1)
-        if isinstance(logits, Pairwise):  # two sweeps read them, which is quicker than working them out twice
-            logits = Pairwise.of(logits.sweeps, logits.stored())
+        logits = self.keep(logits)
         by_sample = self.on_grid(logits.logsumexp(-1)).flatten(1)
         owners = (windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
         blank = by_sample.new_zeros(by_sample.shape[0], self._distinct + 1)

@@ -1,7 +1,7 @@
 """The votes of a layer, as an object that need not store them."""
 
 import copy
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -170,6 +170,10 @@ class Votes:
         shares = weights / (mass.unsqueeze(1) + least)
         mean = self.weighted_sum(shares)
         return mass, mean, self.spread(mean, shares)
+
+    def keep(self, value: Any) -> Tensor:
+        """The value as it is. In a fused pass it is stored, so that later sweeps read it and need not work it out."""
+        return cast(Tensor, Pairwise.of(value.sweeps, value.stored())) if isinstance(value, Pairwise) else value
 
     def share_out(self, logits: Tensor) -> Tensor:
         """The softmax of logits (B, I, J) over all the parents that see a child: in a local layer, across windows."""

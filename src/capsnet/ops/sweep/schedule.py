@@ -31,7 +31,7 @@ class Time(NamedTuple):
 
 class Schedule:
     def __init__(self, roots: Sequence[Formula]) -> None:
-        self.formulas = in_order(roots)
+        self.roots, self.formulas = roots, in_order(roots)
         self.times: dict[Formula, Time] = {}  # when each is computed; for a reduction, when its terms are added up
         for x in self.formulas:
             self.times[x] = max(map(self.ready, x.operands), default=Time(0, 0))

@@ -1,22 +1,20 @@
 """Writes the kernel of a sweep.
 
-    for each tile of children, whose matrices then stay in the second-level cache
-        for each block of samples, whose parents' tensors are first copied side by side
-            for each child, stage and parent: the stage's formulas, with the vote's components unrolled
-
-The work buffer holds vectors: first the child's own, then those kept for each parent, then the matrices' gradients.
+for each tile of children, whose matrices then stay in the second-level cache
+    for each block of samples, whose parents' tensors are first copied side by side
+        for each child, stage and parent: the stage's formulas, with the vote's components unrolled
 """
 
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Array, Code, Index, Kernel, Value, Variable, total
 from capsnet.ops.sweep.cpu import products
 from capsnet.ops.sweep.cpu.products import WIDTH, Sizes
+from capsnet.ops.sweep.cpu.work import Work
 from capsnet.ops.sweep.formula import REDUCED, VOTES, Formula, Output, dims
 from capsnet.ops.sweep.schedule import Schedule, Time
 
@@ -47,9 +45,7 @@ class VoteGradient(NamedTuple):
 class Compiled(NamedTuple):
     run: Kernel
     used: dict[int, str]  # the places of the inputs that it reads, and their axes
-    child_size: int  # numbers in the work buffer: in all,
-    parent_size: int  # for each parent,
-    pair_size: int  # and for each parent and each child of a tile
+    work: Work
 
 
 class _Strided:
@@ -72,14 +68,15 @@ def compile_sweep(sizes: Sizes, outputs: tuple[Output, ...], gradient: VoteGradi
 
 
 class _Writer:
+    """`index` holds the loops' present indices, and `values` what has been computed for the present pair."""
+
     def __init__(self, sizes: Sizes, outputs: tuple[Output, ...], gradient: VoteGradient | None) -> None:
         self.sizes, self.outputs, self.gradient = sizes, outputs, gradient
-        self.roots = [output.formula for output in outputs] + ([gradient.formula] if gradient else [])
-        self.schedule = Schedule(self.roots)
+        self.schedule = Schedule([output.formula for output in outputs] + ([gradient.formula] if gradient else []))
         self.code = code = Code(sizes.dtype, WIDTH)
         self.batch, self.children, self.types, self.parents, self.tile = (code.integer() for _ in range(5))
         self.splits_batch, self.weight = code.integer(), code.array()
-        self.work, self.grad_weight = (code.array().at(code.part * code.integer(), step) for step in (WIDTH, 1))
+        self.buffer, self.grad_weight = (code.array().at(code.part * code.integer(), step) for step in (WIDTH, 1))
         self.u, self.grad_u = _Strided(code, "ie"), _Strided(code, "ie")
         self.used = {int(x.number): x.axes for x in self.schedule.formulas if x.operation == "input"}
         self.inputs = {place: _Strided(code, dims(axes)[1:]) for place, axes in self.used.items()}
@@ -88,33 +85,9 @@ class _Writer:
         self.values: dict[tuple[Formula, int | None], Value] = {}
         self.running: dict[Formula, Variable] = {}
         self.wants_children, self.wants_weight = gradient[1:3] if gradient else (False, False)
-        self._lay_out_work()
-
-    def _lay_out_work(self) -> None:
-        sizes, schedule = self.sizes, self.schedule
-        uses = {(x, time) for user, time in self._reads() for x in _read_by(user)}
-        self.vote_times = sorted(time for x, time in uses if x is VOTES)
-        self.copied = [x for x in schedule.formulas if x.operation == "input" and "e" in x.axes]
-        self.summed = [k for k, output in enumerate(self.outputs) if "e" in output.axes]
-        kept = {x for x, time in uses if x.operands and "j" in x.axes and schedule.times[x].stage < time.stage}
-        wide = [*self.copied, *self.summed, *[VOTES] * (len(self.vote_times) > 1)]
-        self.lengths = dict.fromkeys(wide, sizes.out_dim) | {x: 1 for x in schedule.formulas if x in kept}
-        self.by_parent, self.parent_size = _places(self.lengths)
-        child = {"child": sizes.in_dim, "grad child": sizes.in_dim, "grad vote": sizes.out_dim}
-        turned = {"turned": self.wants_weight * products.turned_size(sizes) // WIDTH}
-        self.own, self.child_size = _places({**child, **turned})
         # The parents' tensors of several passes overflow the first cache. With one stage, children can share a fetch.
-        is_grouped = self.gradient is not None and schedule.stages == 1
-        self.group = _GROUP if is_grouped else 1
-        self.own_size = self.group * self.child_size
-        self.pair_size = self.wants_weight * sizes.rows * sizes.row_vectors * LANES
-
-    def _reads(self) -> Iterator[tuple[Formula, Time]]:
-        """Each formula that is read, with the time when it is."""
-        for x in self.schedule.formulas:
-            if "e" not in x.axes:
-                yield from ((operand, self.schedule.times[x]) for operand in x.operands)
-        yield from ((x, self.schedule.ready(x)) for x in self.roots)
+        self.group = _GROUP if gradient and self.schedule.stages == 1 else 1
+        self.work = Work(sizes, self.schedule, outputs, self.group, self.wants_weight)
 
     def write(self) -> Compiled:
         code = self.code
@@ -126,7 +99,7 @@ class _Writer:
         for first in code.loop(start, stop, self.tile):
             last = (first + self.tile).at_most(stop)
             if self.wants_weight:
-                for k in code.loop(0, (last - first) * self.parents * self.pair_size, LANES):
+                for k in code.loop(0, (last - first) * self.parents * self.work.pair_size, LANES):
                     self._matrix_sums(0, 0)[k] = code.constant(0, code.vector(LANES))
             for _ in self._loop("b", *samples, WIDTH):
                 # Lanes past the batch may hold NaN, and the weight's gradient sums over the lanes.
@@ -138,7 +111,7 @@ class _Writer:
                 self._end_block()
             if self.wants_weight:
                 self._finish_matrices(first, last)
-        return Compiled(code.compile(), self.used, self.own_size * WIDTH, self.parent_size * WIDTH, self.pair_size)
+        return Compiled(code.compile(), self.used, self.work)
 
     def _loop(self, axis: str, start: Index, stop: Index, step: int = 1) -> Iterator[None]:
         for index in self.code.loop(start, stop, step):
@@ -156,14 +129,14 @@ class _Writer:
                 place = self.results[k].at("bj", **self.index)
                 place[0] = place[0].where(has_sums, starts[k])
             for e in range(self.sizes.out_dim):
-                for x in self.copied:
+                for x in self.work.copied:
                     self._slot(x)[e] = self.inputs[int(x.number)].at("bje", **self.index, e=e)[0]
-                for k in self.summed:
+                for k in self.work.summed:
                     self._slot(k)[e] = self.results[k].at("bje", **self.index, e=e)[0].where(has_sums, 0)
 
     def _end_block(self) -> None:
         for _ in self._loop("j", 0, self.parents):
-            for k in self.summed:
+            for k in self.work.summed:
                 for e in range(self.sizes.out_dim):
                     self.results[k].at("bje", **self.index, e=e)[0] = self._slot(k)[e]
 
@@ -206,10 +179,8 @@ class _Writer:
         self.held = products.held(self.sizes, child) if self.group == 1 else None
 
     def _prefetch_pair(self) -> None:
-        inputs = [
-            self.inputs[int(x.number)] for x in self.schedule.formulas if (x.operation, x.axes) == ("input", "bij")
-        ]
-        for array in [*inputs, *(self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij")]:
+        arrays = [self.inputs[place] for place, axes in self.used.items() if axes == "bij"]
+        for array in arrays + [self.results[k] for k, output in enumerate(self.outputs) if output.axes == "bij"]:
             self._prefetch(array, "bij")
         size = self.sizes.rows * self.sizes.columns
         ahead = self._matrix(self.weight).at(self.parents * (size * self.group))
@@ -242,10 +213,10 @@ class _Writer:
             elif "j" in x.axes and x.operation != "sum_e":
                 self._keep(x, self._compute(x))
         for k in outputs:
-            if k not in self.summed:
+            if k not in self.work.summed:
                 self._write_output(k, self._value(self.outputs[k].formula))
         self._write_components(
-            [x for x in formulas if x.operation == "sum_e"], [k for k in outputs if k in self.summed]
+            [x for x in formulas if x.operation == "sum_e"], [k for k in outputs if k in self.work.summed]
         )
 
     def _write_components(self, sums: list[Formula], outputs: list[int]) -> None:
@@ -284,9 +255,9 @@ class _Writer:
     def _value(self, x: Formula, e: int | None = None) -> Value:
         e = e if "e" in x.axes else None
         if (x, e) not in self.values:
-            if x is VOTES and self.now == self.vote_times[0]:
+            if x is VOTES and self.now == self.work.vote_times[0]:
                 self._vote(e or 0)
-            elif x in self.by_parent:
+            elif x in self.work.lengths:
                 return self._slot(x)[e or 0]
             else:
                 self.values[x, e] = self._compute(x, e)
@@ -311,33 +282,17 @@ class _Writer:
 
     def _keep(self, x: Formula, value: Value, e: int | None = None) -> None:
         self.values[x, e] = value
-        if x in self.by_parent:
+        if x in self.work.lengths:
             self._slot(x)[e or 0] = value
 
     def _slot(self, key: object) -> Array:
-        if key in self.own:
-            return self.work.at((self.index["i"] - self.leader) * self.child_size + self.own[key])
-        return self.work.at(self.parents * self.by_parent[key] + self.own_size).at(self.index["j"] * self.lengths[key])
+        if isinstance(key, str):
+            return self.work.of_child(self.buffer, key, self.index["i"] - self.leader)
+        return self.work.of_parent(self.buffer, key, self.parents, self.index["j"])
 
     def _matrix(self, weight: Array) -> Array:
         i = self.index["i"] % self.types if self.sizes.shared else self.index["i"]
         return weight.at((i * self.parents + self.index["j"]) * (self.sizes.rows * self.sizes.columns))
 
     def _matrix_sums(self, i: Index, j: Index) -> Array:
-        sums = self.work.at(self.parents * self.parent_size + self.own_size, step=1)
-        return sums.at((self.parents * i + j) * self.pair_size)
-
-
-def _read_by(x: Formula) -> Iterator[Formula]:
-    """What must be at hand to give x. Formulas that vary along the vote are worked out again wherever they are used."""
-    if "e" not in x.axes or x is VOTES:
-        yield x
-    else:
-        for operand in x.operands:
-            yield from _read_by(operand)
-
-
-def _places(sizes: dict[Any, int]) -> tuple[dict[object, int], int]:
-    """Where each starts if they lie end to end, and their total size."""
-    *starts, end = accumulate(sizes.values(), initial=0)
-    return dict(zip(sizes, starts, strict=True)), end
+        return self.work.matrix_sums(self.buffer, self.parents, i, j)

@@ -95,10 +95,10 @@ def _plan_for(
     # Each part needs its own copy of what it shares: the parents' sums, or else the weight's gradient.
     is_even = blocks % parts == 0 or blocks >= 8 * parts
     splits_batch = children < parts or (is_even and batch * 4 >= types * columns)
-    child_bytes = parents * (rows * columns + kernel.pair_size) * dtype.itemsize
+    child_bytes = parents * (rows * columns + kernel.work.pair_size) * dtype.itemsize
     tiles = -(-children // max(_LEAST_TILE, _TILE_BYTES // child_bytes))
     tile = -(-children // tiles)
-    work = padded(kernel.child_size + parents * (kernel.parent_size + tile * kernel.pair_size))
+    work = padded(kernel.work.size(parents, tile))
     if parts > 1 and gradient is not None and not (splits_batch or sizes.shared):
         parts *= _SPARE_PARTS
     parts = min(parts, blocks if splits_batch else children)
