@@ -13,6 +13,7 @@ from capsnet.nn.tracing import Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_compatible, check_mask, describe, per_axis
 from capsnet.ops.local import route_windows
+from capsnet.ops.transposed import transposed
 from capsnet.routing import Routing
 from capsnet.routing.dynamic import DynamicRouting
 
@@ -86,9 +87,12 @@ class CapsuleConv(CapsuleLinear):
         votes = self._window_votes(u, mask)
         dense, couplings, parents, poses, _ = self._trace(votes)
         windows = votes.windows.flatten(0, -2)
-        by_window = (u.shape[0], len(windows))
-        on_grid = votes.on_grid(parents), votes.on_grid(poses)
-        return Trace(dense.unflatten(0, by_window), couplings.unflatten(1, by_window), *on_grid, windows)
+        by_window = (len(windows), u.shape[0])
+        dense, couplings = (
+            dense.unflatten(0, by_window).transpose(0, 1),
+            couplings.unflatten(1, by_window).transpose(1, 2),
+        )
+        return Trace(dense.contiguous(), couplings.contiguous(), votes.on_grid(parents), votes.on_grid(poses), windows)
 
     def _route_in_place(self, u: Tensor, mask: Tensor | None) -> Tensor | None:
         """The fused kernels gather no windows. They serve dynamic routing with neither a prior nor a detached pass."""
@@ -112,16 +116,11 @@ class CapsuleConv(CapsuleLinear):
 
     def _window_votes(self, u: Tensor, mask: Tensor | None) -> "WindowVotes":
         windows = self._windows(u.shape[1:-1], u.device)
-
-        def gathered(by_child: Tensor) -> Tensor:
-            chosen = by_child.flatten(1, windows.ndim).index_select(1, windows.flatten().clamp(min=0))
-            return chosen.unflatten(1, (-1, windows.shape[-1])).flatten(0, 1)
-
-        present = None if mask is None else gathered(mask.bool())
+        present = None if mask is None else _gathered(mask.bool().unsqueeze(-1), windows).squeeze(-1)
         if any(self.padding):
-            inside = (windows >= 0).flatten(0, -2).repeat(u.shape[0], 1)
+            inside = _for_each_sample((windows >= 0).flatten(0, -2), u.shape[0])
             present = inside if present is None else inside & present
-        return WindowVotes(self._votes(gathered(u), present), windows, math.prod(u.shape[1:-1]))
+        return WindowVotes(self._votes(_gathered(u, windows), present), windows, math.prod(u.shape[1:-1]))
 
     def _windows(self, grid: torch.Size, device: torch.device) -> Tensor:
         """The numbers of the children in each window, (*size', K), by place, then type. Padding is −1."""
@@ -150,8 +149,21 @@ class CapsuleConv(CapsuleLinear):
         return f"{sizes}, kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
 
+def _gathered(children: Tensor, windows: Tensor) -> Tensor:
+    """(B, *size, types, D) as (windows · B, K, D), with the first axis innermost. Padding repeats the first child."""
+    width, by_place = children.shape[-1], windows.flatten(0, -2).T.clamp(min=0)
+    rows = by_place.unsqueeze(1) * width + torch.arange(width, device=windows.device).unsqueeze(1)  # (K, D, windows)
+    chosen = transposed(children.flatten(1)).index_select(0, rows.flatten())
+    return chosen.unflatten(0, rows.shape).flatten(2).permute(2, 0, 1)
+
+
+def _for_each_sample(by_window: Tensor, batch: int) -> Tensor:
+    """(windows, K) as (windows · B, K), with the first axis innermost."""
+    return by_window.T.unsqueeze(2).expand(-1, -1, batch).flatten(1).T
+
+
 class WindowVotes(Votes):
-    """The votes of every window of every sample, as one batch. A child may lie in several windows."""
+    """The votes of every window of every sample, as one batch, ordered by window. A child may lie in several."""
 
     def __init__(self, votes: Votes, windows: Tensor, children: int) -> None:
         vars(self).update(vars(votes))
@@ -160,21 +172,19 @@ class WindowVotes(Votes):
 
     def on_grid(self, parents: Tensor) -> Tensor:
         size = self.windows.shape[:-1]
-        return parents.unflatten(0, (parents.shape[0] // math.prod(size), *size))
+        return parents.unflatten(0, (*size, parents.shape[0] // math.prod(size))).movedim(len(size), 0).contiguous()
 
     def share_out(self, logits: Tensor) -> Tensor:
         """The softmax within a window, times that window's share of the child."""
         windows = self.windows.flatten(0, -2)
-        if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so they depend on the windows alone
-            counts = logits.new_zeros(self._distinct + 1).index_add(
-                0, windows.flatten() + 1, logits.new_ones(windows.numel())
-            )
-            return counts.reciprocal()[windows + 1].repeat(self.shape[0] // len(windows), 1).unsqueeze(-1)
+        batch, owners = self.shape[0] // len(windows), (windows.T + 1).flatten()  # all padding is one further child
+        if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so the windows alone decide
+            counts = logits.new_zeros(self._distinct + 1).index_add(0, owners, logits.new_ones(len(owners)))
+            return _for_each_sample(counts.reciprocal()[windows + 1], batch).unsqueeze(-1)
         logits = self.keep(logits)
-        by_sample = self.on_grid(logits.logsumexp(-1)).flatten(1)
-        owners = (windows.flatten() + 1).expand(by_sample.shape)  # all padding is one further child
-        blank = by_sample.new_zeros(by_sample.shape[0], self._distinct + 1)
-        lowest = blank + torch.finfo(blank.dtype).min
-        odds = (by_sample - lowest.scatter_reduce(1, owners, by_sample.detach(), "amax").gather(1, owners)).exp()
-        shares = odds / blank.to(odds.dtype).scatter_add(1, owners, odds).gather(1, owners)
-        return logits.softmax(-1) * shares.reshape(*self.shape[:2], 1)
+        totals = logits.logsumexp(-1).T.unflatten(1, (len(windows), batch)).flatten(0, 1)  # (K · windows, B)
+        blank = totals.new_zeros(self._distinct + 1, batch)
+        lowest, places = blank + torch.finfo(blank.dtype).min, owners.unsqueeze(1).expand(totals.shape)
+        odds = (totals - lowest.scatter_reduce(0, places, totals.detach(), "amax").index_select(0, owners)).exp()
+        shares = odds / blank.to(odds.dtype).scatter_add(0, places, odds).index_select(0, owners)
+        return logits.softmax(-1) * shares.unflatten(0, windows.T.shape).flatten(1).T.unsqueeze(-1)

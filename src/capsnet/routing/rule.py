@@ -8,6 +8,7 @@ from torch import Tensor
 from capsnet.errors import CapsnetError
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_iterations
+from capsnet.ops.transposed import contiguous
 
 CHILD, PARENT = -2, -1  # the axes of couplings
 _LONGEST_VOTE = 2.0
@@ -106,4 +107,4 @@ class Routing(torch.nn.Module):
             raise CapsnetError(
                 f"The {votes.backend!r} back end knows only the 2017 rule and its squash. Use backend='auto'."
             )
-        return self.route(votes.fused()).parents.contiguous() if self.fused else self.route(votes).parents
+        return contiguous(self.route(votes.fused()).parents) if self.fused else self.route(votes).parents

@@ -1,8 +1,5 @@
 """The sums of `Votes` as sweeps, and the choice of when to use them."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -10,7 +7,7 @@ from torch.autograd import forward_ad
 from capsnet.ops.operators import PLAIN_TYPES, is_transformed, why_no_cpu_kernels, why_no_triton
 from capsnet.ops.routing.pairwise import ChildSoftmax, Operand, Pairwise
 from capsnet.ops.routing.reference import votes_are_small
-from capsnet.ops.sweep import passes, selfcheck
+from capsnet.ops.sweep import selfcheck
 from capsnet.ops.sweep.formula import VOTES, Moments, Output, apply, given
 from capsnet.ops.sweep.function import Sweeps
 from capsnet.ops.sweep.triton.tiling import Tile
@@ -46,7 +43,6 @@ class FusedSums:
 
     def __init__(self, u: Tensor, weight: Tensor, backend: str) -> None:
         self.sweeps = Sweeps(u, weight, backend)
-        self.contiguous = passes.kernels(backend).contiguous
 
     def agreement(self, parents: Tensor) -> Pairwise:
         return Pairwise(self.sweeps, apply("sum_e", VOTES * given(0, "bje")), (parents,))
@@ -80,19 +76,3 @@ class FusedSums:
         weights = Pairwise.of(self.sweeps, weights)
         mass, mean, variance = self.sweeps(Moments(weights.formula, least), weights.inputs)
         return mass.squeeze(1), mean, variance
-
-    def stored(self, value: Pairwise | Tensor) -> Tensor:
-        """As a contiguous tensor."""
-        return Contiguous.apply(value.stored() if isinstance(value, Pairwise) else value, self.contiguous)
-
-
-class Contiguous(torch.autograd.Function):
-    """`Tensor.contiguous`, by a back end's quicker copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
-        return copy(x).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

@@ -15,6 +15,7 @@ from capsnet.ops.routing.fused import FusedSums, sweep_backend
 from capsnet.ops.routing.pairwise import Pairwise
 from capsnet.ops.routing.reference import votes_are_small
 from capsnet.ops.sweep.formula import dense_votes
+from capsnet.ops.transposed import contiguous
 
 
 class Votes:
@@ -105,7 +106,7 @@ class Votes:
         """Σ_i couplings[b, i, j] · û[b, i, j], as (B, J, E), for couplings that broadcast to (B, I, J)."""
         couplings = self._by_pair("couplings", couplings)
         if sums := self._linear_sums():
-            return self._result(sums, sums.weighted_sum(couplings))
+            return self._result(sums.weighted_sum(couplings))
         if self.backend == "reference" or is_exporting():
             return (couplings.unsqueeze(-1) * self.dense()).sum(1)
         if self._is_stored:
@@ -124,7 +125,7 @@ class Votes:
         """û[b, i, j] · parents[b, j], as (B, I, J), for parents (B, J, E)."""
         parents = self._by_parent("parents", parents)
         if sums := self._linear_sums():
-            return self._result(sums, sums.agreement(parents))
+            return self._result(sums.agreement(parents))
         if self.backend == "reference" or is_exporting():
             return (self.dense() * parents.unsqueeze(1)).sum(-1)
         if self._is_stored:
@@ -138,7 +139,7 @@ class Votes:
         centres = self._by_parent("centres", centres)
         factors = None if factors is None else self._by_parent("factors", factors)
         if sums := self._sums():
-            return self._result(sums, sums.squared_distances(centres, factors))
+            return self._result(sums.squared_distances(centres, factors))
         return self._sum_distances(
             DistanceSum(by_child=True), centres, centres.new_ones(()).expand_as(centres) if factors is None else factors
         )
@@ -147,7 +148,7 @@ class Votes:
         """Σ_i couplings[b, i, j] · (û[b, i, j, e] − centres[b, j, e])², as (B, J, E)."""
         centres, couplings = self._by_parent("centres", centres), self._by_pair("couplings", couplings)
         if sums := self._sums():
-            return self._result(sums, sums.spread(centres, couplings))
+            return self._result(sums.spread(centres, couplings))
         return self._sum_distances(DistanceSum(by_child=False), centres, couplings.expand(self.shape[:3]))
 
     def sum_and_count(self, couplings: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,7 +165,7 @@ class Votes:
         """
         weights = self._by_pair("weights", weights)
         if sums := self._sums():
-            mass, mean, variance = (self._result(sums, x) for x in sums.moments(weights, least))
+            mass, mean, variance = (self._result(x) for x in sums.moments(weights, least))
             return mass, mean, variance
         mass = weights.expand(self.shape[:3]).sum(1)
         shares = weights / (mass.unsqueeze(1) + least)
@@ -200,8 +201,8 @@ class Votes:
         """For a sum by itself, matrices that many positions share are better applied once, to a sum over those."""
         return self._sums() if self._is_fused or self.weight.shape[0] == self.children.shape[1] else None
 
-    def _result(self, sums: FusedSums, value: Any) -> Tensor:
-        return value if self._is_fused else sums.stored(value)
+    def _result(self, value: Any) -> Tensor:
+        return value if self._is_fused else contiguous(value.stored() if isinstance(value, Pairwise) else value)
 
     @property
     def _is_stored(self) -> bool:

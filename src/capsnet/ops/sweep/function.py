@@ -15,6 +15,7 @@ from capsnet.ops.checks import without_autocast
 from capsnet.ops.operators import is_plain_backward
 from capsnet.ops.sweep import passes
 from capsnet.ops.sweep.formula import Layer, Moments, Program, dense_votes, evaluate
+from capsnet.ops.transposed import contiguous
 
 Terms = dict[int, list[passes.Term]]  # by backward pass, since one may stop short of the layer
 
@@ -59,7 +60,7 @@ class _LayOut(torch.autograd.Function):
         with torch.no_grad():
             found = passes.vote_gradients(layer, ctx.terms.pop(_backward_pass(), []), ctx.needs_input_grad[2:])
         if found[0] is not None and ctx.is_contiguous:
-            found[0] = passes.kernels(layer.backend).contiguous(found[0])
+            found[0] = contiguous(found[0])
         direct = grad_u, grad_weight
         return None, None, *(x if y is None else y if x is None else x + y for x, y in zip(direct, found, strict=True))
 

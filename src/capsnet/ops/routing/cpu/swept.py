@@ -10,8 +10,9 @@ from torch import Tensor
 
 from capsnet.ops.capsule_kernels import run, squash
 from capsnet.ops.sweep import passes
-from capsnet.ops.sweep.cpu.layout import copy_samples_last, samples_first
+from capsnet.ops.sweep.cpu.layout import copy_samples_last
 from capsnet.ops.sweep.formula import VOTES, Formula, Layer, Output, apply, given, given_like, softmax
+from capsnet.ops.transposed import contiguous
 
 
 def forward(
@@ -45,7 +46,7 @@ def backward(
             grad = grads[1] if r == last else grad + grads[1]  # type: ignore[assignment, operator]
     grad_u, grad_weight = passes.vote_gradients(layer, terms, wanted[:2])
     return [
-        wanted[0] and samples_first(grad_u),
+        wanted[0] and contiguous(grad_u),
         grad_weight,
         wanted[2] and sum(by_prior).view(u.shape[1], -1),  # type: ignore[arg-type, attr-defined]
         wanted[3] and sum(x.sum(0) for x in by_bias),

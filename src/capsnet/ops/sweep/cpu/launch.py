@@ -10,7 +10,7 @@ from torch import Tensor
 from capsnet.ops.jit.buffers import recycled, scratch
 from capsnet.ops.jit.threads import parts_for
 from capsnet.ops.sweep.cpu.kernel import Compiled, VoteGradient, compile_sweep
-from capsnet.ops.sweep.cpu.layout import empty_samples_last, padded, samples_first, samples_last
+from capsnet.ops.sweep.cpu.layout import empty_samples_last, padded, samples_last
 from capsnet.ops.sweep.cpu.products import WIDTH, Sizes
 from capsnet.ops.sweep.formula import Formula, Layer, Output, shape_of
 
@@ -20,7 +20,7 @@ _USUAL_WORK = 2**19  # numbers. Asking for one size saves making a view for each
 _SPARE_PARTS = 4  # for each thread where they need no copies, so that one that is held up does not hold up the rest
 _LEAST_TILE = 8  # children, since the parents' tensors are copied for each tile
 
-lay_out_children, lay_out_weight, contiguous = samples_last, Tensor.contiguous, samples_first
+lay_out_children, lay_out_weight = samples_last, Tensor.contiguous
 
 
 class _Plan(NamedTuple):

@@ -46,15 +46,6 @@ def copy_samples_last(target: Tensor, x: Tensor) -> Tensor:
     return target
 
 
-def samples_first(x: Tensor) -> Tensor:
-    """x, contiguous. If its samples are innermost, that is several times quicker than torch's copy."""
-    if x.is_contiguous() or x.stride(0) != 1:
-        return x.contiguous()
-    rows, result = x.movedim(0, -1).flatten(0, -2), recycled(x.shape, x.dtype)
-    transpose(rows, rows.stride(0), result, rows.shape[0], *rows.shape)
-    return result
-
-
 @lru_cache(maxsize=1024)
 def _layout(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """The numbers in memory, and the strides."""

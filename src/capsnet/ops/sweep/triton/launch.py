@@ -13,7 +13,7 @@ from capsnet.ops.sweep.triton.tiling import Tile
 _PROGRAMS = 1024  # about eight for each multiprocessor of an A100 or H100
 _FEWEST_CHILDREN = 8  # for a program, which must also load the parents' tensors and store its sums
 
-lay_out_children = contiguous = Tensor.contiguous
+lay_out_children = Tensor.contiguous
 
 
 def lay_out_weight(weight: Tensor) -> Tensor:
