@@ -78,7 +78,7 @@ def test_a_subclass_with_its_own_route_gets_plain_tensors():
 
 def test_a_fused_pass_says_what_it_cannot_do():
     logits = Votes(torch.randn(19, 24, 3), torch.randn(24, 4, 5, 3)).fused().agreement(torch.ones(()))
-    with pytest.raises(AttributeError, match=r"no topk.*fused = False"):
+    with pytest.raises(AttributeError, match=r"no topk.*fuses_passes = False"):
         logits.topk(2)
     with pytest.raises(CapsnetError, match="not over axis 0"):
         logits.softmax(0)

@@ -20,7 +20,7 @@ def exponential_squash(s: Tensor) -> Tensor:
 class AttentionRouting(Routing):
     """One pass, in which a vote counts by its agreement with all the others (Mazzia et al. 2021)."""
 
-    fused = True
+    fuses_passes = True
 
     def __init__(self, *, squash: Callable[[Tensor], Tensor] = exponential_squash) -> None:
         super().__init__()

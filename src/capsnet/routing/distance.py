@@ -17,7 +17,7 @@ _ROUNDING = 1e-5  # in the first pass every coupling is 1/J, give or take a bit
 class DistanceRouting(Routing):
     """A child goes to the parent that its vote lies nearest (Peer et al. 2018). Meant for deep stacks."""
 
-    fused = True
+    fuses_passes = True
 
     def __init__(self, *, iterations: int = 3, bias: bool = False) -> None:
         super().__init__(iterations=iterations)
@@ -60,7 +60,7 @@ class DistanceRouting(Routing):
 class ScaledDistanceRouting(DistanceRouting):
     """Routing by distance, with no vote longer than its child (Peer et al. 2018). Meant for deep stacks."""
 
-    fused = True
+    fuses_passes = True
 
     def vote_length(self, children: int, parents: int) -> float:
         return 0.5  # under the cap, where a longer vote still counts for more

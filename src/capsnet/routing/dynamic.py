@@ -88,7 +88,7 @@ class DynamicRouting(Routing):
 class TopDownRouting(Routing):
     """Parents choose children, as in a transformer: dynamic routing with the softmax over the children."""
 
-    fused = True
+    fuses_passes = True
 
     def __init__(self, *, iterations: int = 3) -> None:
         super().__init__(iterations=iterations)

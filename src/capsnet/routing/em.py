@@ -15,7 +15,7 @@ _USUAL_MASS = 100  # a parent's fair share of the children counts as this many, 
 class EMRouting(Routing):
     """Parents are Gaussians fitted to the votes (Hinton et al. 2018). A tight cluster makes a parent long."""
 
-    fused = True
+    fuses_passes = True
 
     def __init__(self, *, iterations: int = 3) -> None:
         super().__init__(iterations=iterations)

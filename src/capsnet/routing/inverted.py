@@ -12,7 +12,7 @@ from capsnet.routing.vectors import direction
 class InvertedRouting(Routing):
     """Agreement with layer-normalised parents (Tsai et al. 2020). A learned read-out gives the activation."""
 
-    fused = True
+    fuses_passes = True
 
     def __init__(self, *, iterations: int = 2) -> None:
         super().__init__(iterations=iterations)

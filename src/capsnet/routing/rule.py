@@ -64,14 +64,14 @@ class Routing(torch.nn.Module):
         iterations: The number of routing passes.
     """
 
-    fused: ClassVar[bool] = False  # whether `forward` gives `route` the votes as `Votes.fused` returns them
+    fuses_passes: ClassVar[bool] = False  # whether `forward` gives `route` the votes as `Votes.fused` returns them
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "fused" not in vars(cls) and cls.route is not getattr(super(cls, cls), "route", None):
-            cls.fused = False  # a new `route` may need real tensors
+        if "fuses_passes" not in vars(cls) and cls.route is not getattr(super(cls, cls), "route", None):
+            cls.fuses_passes = False  # a new `route` may need real tensors
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         rule = super().__new__(cls)
@@ -107,4 +107,4 @@ class Routing(torch.nn.Module):
             raise CapsnetError(
                 f"The {votes.backend!r} back end knows only the 2017 rule and its squash. Use backend='auto'."
             )
-        return contiguous(self.route(votes.fused()).parents) if self.fused else self.route(votes).parents
+        return contiguous(self.route(votes.fused()).parents) if self.fuses_passes else self.route(votes).parents

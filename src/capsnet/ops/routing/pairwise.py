@@ -125,7 +125,7 @@ class Pairwise:
         return sums if keepdim else sums.squeeze(dim)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"A fused pass has no {name} for logits and couplings. Set `fused = False` in the rule.")
+        raise AttributeError(f"A fused pass has no {name} for logits and couplings. Set `fuses_passes = False`.")
 
 
 class ChildSoftmax(Pairwise):
