@@ -27,10 +27,10 @@ def identical(found, wanted):
 def test_opcheck(backend):
     x, weight, bias = SMALL.operands()
     options = (SMALL.stride, SMALL.padding, True, backend)
-    torch.library.opcheck(torch.ops.capsnet.convolution.default, (x, weight, bias, *options, False))
+    torch.library.opcheck(torch.ops.capsnet.convolution.default, (x, weight, bias, *options, False, 0))
     grad = upstream(SMALL.function(backend)(x, weight))
     for wanted in ([True, True], [False, True]):
-        arguments = (grad, x.detach().mT.contiguous().mT, weight.detach(), *options, wanted)
+        arguments = (grad, x.detach().mT.contiguous().mT, weight.detach(), torch.empty(0), *options, wanted)
         torch.library.opcheck(torch.ops.capsnet.convolution_backward.default, arguments)
 
 

@@ -3,14 +3,13 @@ from collections import OrderedDict
 import pytest
 import torch
 
-from capsnet.ops.convolution import kept, shape
+from capsnet.ops.convolution import kept, shape, tiling
 from capsnet.ops.jit import buffers
 from tests.ops.convolution.cases import SMALL, assert_close, results
 
 
 @pytest.fixture(autouse=True)
 def recycle_everything(monkeypatch):
-    monkeypatch.setattr(shape, "_LEAST_RECYCLED", 1)
     monkeypatch.setattr(buffers, "_RECYCLED_BYTES", range(1, 2**28))
     monkeypatch.setattr(buffers, "_idle", [])
 
@@ -56,7 +55,7 @@ def test_the_oldest_idle_memory_is_given_up(monkeypatch):
 
 
 def test_kept_spectra_follow_every_change_to_the_weight(monkeypatch):
-    monkeypatch.setattr(kept, "KEPT_BYTES", range(1, 2**28))
+    monkeypatch.setattr("capsnet.ops.convolution.transform.KEPT_NUMBERS", range(1, 2**26))
     monkeypatch.setattr(kept, "_kept", OrderedDict())
     operands = x, weight, bias = [operand.detach() for operand in SMALL.operands()]
 
@@ -69,6 +68,18 @@ def test_kept_spectra_follow_every_change_to_the_weight(monkeypatch):
     for place in (5, weight.numel() // 2, -1):
         weight.numpy().flat[place] += 1
         assert len(spectra()) == 1
-    monkeypatch.setattr(kept, "KEPT_BYTES", range(1, 1 + sum(x.untyped_storage().nbytes() for x in first) * 3 // 2))
+    monkeypatch.setattr(tiling, "KEPT_NUMBERS", range(1, first.numel() * 3 // 2))
     weight.mul_(2)
     assert len(spectra()) == 1
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_the_backward_pass_with_and_without_saved_spectra(saves, monkeypatch):
+    monkeypatch.setattr(tiling, "KEPT_NUMBERS", range(1, 2**26 if saves else 1))
+    tiling.plan.cache_clear()
+    operands, sizes = SMALL.operands(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x.clone(), lambda x: x):
+        found = results(SMALL.function("transform"), operands)
+    tiling.plan.cache_clear()
+    assert (sizes[2] > 0) == saves
+    assert_close(found, SMALL.exact(operands))

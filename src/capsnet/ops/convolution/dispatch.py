@@ -17,7 +17,8 @@ from capsnet.ops.checks import check_backend, check_compatible, is_autocasting, 
 from capsnet.ops.convolution import reference
 from capsnet.ops.convolution.costs import DIRECT, choose
 from capsnet.ops.convolution.shape import Shape, Sizes, dense_strides, output_strides, with_strides
-from capsnet.ops.convolution.tiling import MOST_TAPS, can_transform
+from capsnet.ops.convolution.tiling import MOST_TAPS, can_transform, plan
+from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.operators import PLAIN_TYPES, define_operator, is_plain_backward, is_transformed, why_no_cpu_kernels
 
 BACKENDS = ("auto", "reference", "transform", "patches")
@@ -55,7 +56,8 @@ def convolution(
         return reference.direct(x, weight, bias, stride, padding, relu_input)
     bias = None if bias is None else bias.to(weight.dtype)  # under autocast, the kernels keep the weight's precision
     frozen = not (weight.requires_grad and torch.is_grad_enabled())
-    y = _convolve(x.to(weight.dtype), weight, bias, stride, padding, bool(relu_input), backend, frozen)
+    saved = 0 if frozen or torch.compiler.is_compiling() else _saved_size(Shape.of(x, weight, stride, padding), backend)
+    y, _ = _convolve(x.to(weight.dtype), weight, bias, stride, padding, bool(relu_input), backend, frozen, saved)
     return y.to(torch.get_autocast_dtype("cpu")) if backend == "auto" and is_autocasting(x.device) else y
 
 
@@ -83,6 +85,11 @@ def _is_preferred(x: Tensor, weight: Tensor, stride: Sizes, padding: Sizes) -> b
     # The operator's result has its channels last, and a quicker gradient alone does not pay for the copy.
     same_layout = x.dim() > 3 and paths != DIRECT and x.movedim(1, -1).is_contiguous()
     return same_layout and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+
+
+def _saved_size(shape: Shape, backend: str) -> int:
+    """The numbers that the forward pass saves for the backward one."""
+    return sum(plan(shape).saved_sizes) if set(choose(shape, backend, torch.get_num_threads())) == {"transform"} else 0
 
 
 def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes) -> None:
@@ -113,16 +120,17 @@ def _path(name: str) -> Any:
 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], relu: bool, backend: str,
-    frozen: bool,
-) -> Tensor:  # fmt: skip
+    frozen: bool, saved_size: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     shape = Shape.of(x, weight, stride, padding)
     bias = None if bias is None else bias.contiguous()
-    return _path(choose(shape, backend, torch.get_num_threads()).forward).forward(x, weight, bias, shape, relu, frozen)
+    path, saved = _path(choose(shape, backend, torch.get_num_threads()).forward), recycled((saved_size,), x.dtype)
+    return path.forward(x, weight, bias, shape, relu, frozen, saved), saved
 
 
 def _backward(
-    grad: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int], relu: bool, backend: str,
-    wanted: list[bool],
+    grad: Tensor, x: Tensor, weight: Tensor, saved: Tensor, stride: list[int], padding: list[int], relu: bool,
+    backend: str, wanted: list[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     shape = Shape.of(x, weight, stride, padding)
     paths = choose(shape, backend, torch.get_num_threads())[1:]
@@ -130,18 +138,19 @@ def _backward(
     for name in dict.fromkeys(paths):
         served = [wants and path == name for wants, path in zip(wanted, paths, strict=True)]
         if any(served):
-            grads = _path(name).backward(grad, x, weight, shape, relu, served)
+            grads = _path(name).backward(grad, x, weight, shape, relu, served, saved)
             for index, operand in enumerate((x, weight)):
                 if served[index]:
                     results[index] = with_strides(grads[index], dense_strides(operand))
     return tuple(results)
 
 
-def _forward_shape(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], *_: Any
-) -> Tensor:
+def _forward_shapes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], *others: Any
+) -> tuple[Tensor, Tensor]:
     shape = Shape.of(x, weight, stride, padding)
-    return x.new_empty_strided((shape.batch, shape.out_channels, *shape.out_size), output_strides(shape))
+    y = x.new_empty_strided((shape.batch, shape.out_channels, *shape.out_size), output_strides(shape))
+    return y, x.new_empty(others[-1])
 
 
 def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
@@ -149,26 +158,30 @@ def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> t
     return tuple(torch.empty_like(operand) if wants else x.new_empty(0) for operand, wants in operands)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[3:-1]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:2], output[1])
+    ctx.options = inputs[3:-2]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    stride, padding, relu, _ = ctx.options
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 9
+    x, weight, saved = ctx.saved_tensors
+    stride, padding, relu = ctx.options[:3]
     wanted = list(ctx.needs_input_grad[:2])
     if is_plain_backward(grad):
-        grads = _derivative(grad, x, weight, *ctx.options, wanted)
+        grads = _derivative(grad, x, weight, saved, *ctx.options, wanted)
     else:
         grads = reference.backward(grad, x, weight, Shape.of(x, weight, stride, padding), relu, wanted)
     bias_grad = grad.sum((0, *range(2, grad.dim()))) if ctx.needs_input_grad[2] else None
-    return *(result if wants else None for result, wants in zip(grads, wanted, strict=True)), bias_grad, *[None] * 5
+    return *(result if wants else None for result, wants in zip(grads, wanted, strict=True)), bias_grad, *[None] * 6
 
 
 _OPTIONS = "int[] stride, int[] padding, bool relu, str backend"
-_FORWARD = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}, bool frozen) -> Tensor"
-_BACKWARD = f"(Tensor grad, Tensor x, Tensor weight, {_OPTIONS}, bool[] wanted) -> (Tensor, Tensor)"
-_convolve = define_operator("convolution", _FORWARD, ["cpu"], _forward, _forward_shape)
+_FORWARD = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}, bool frozen, int saved_size) -> (Tensor, Tensor)"
+_BACKWARD = f"(Tensor grad, Tensor x, Tensor weight, Tensor saved, {_OPTIONS}, bool[] wanted) -> (Tensor, Tensor)"
+_convolve = define_operator("convolution", _FORWARD, ["cpu"], _forward, _forward_shapes)
 _derivative = define_operator("convolution_backward", _BACKWARD, ["cpu"], _backward, _backward_shapes)
 torch.library.register_autograd(_convolve, _differentiate, setup_context=_save)

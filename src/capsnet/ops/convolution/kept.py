@@ -12,28 +12,27 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from capsnet.ops.convolution import tiling
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Code, Kernel, Variable
 from capsnet.ops.jit.threads import parts_for
 
-KEPT_BYTES = range(2**23, 2**28)  # smaller spectra stay in the cache and are quickly made. The end bounds all together
-
 _GRAIN = 100_000
-_kept: OrderedDict[object, tuple[Tensor, list[Tensor]]] = OrderedDict()  # the least recently used first
+_kept: OrderedDict[object, tuple[Tensor, Tensor]] = OrderedDict()  # the least recently used first
 _lock = threading.Lock()
 
 
-def spectra(weight: Tensor, layout: object, transform: Callable[[], list[Tensor]]) -> list[Tensor]:
+def spectra(weight: Tensor, layout: object, transform: Callable[[], Tensor]) -> Tensor:
     """`transform()`, unless it has been kept for these numbers and this layout. The spectra must not be changed."""
     numbers = _as_they_lie(weight)
     key = layout, weight.dtype, weight.stride(), *numbers[:4].tolist()  # no address: a folded weight is new each time
     with _lock:
-        copy, found = _kept.pop(key, (None, []))
-    if copy is None or not _are_equal(copy, numbers):
+        copy, found = _kept.pop(key, (None, None))
+    if copy is None or found is None or not _are_equal(copy, numbers):
         copy, found = numbers.clone(), transform()
     with _lock:
         _kept[key] = copy, found
-        while sum(x.untyped_storage().nbytes() for _, kept in _kept.values() for x in kept) >= KEPT_BYTES.stop:
+        while sum(kept.numel() for _, kept in _kept.values()) >= tiling.KEPT_NUMBERS.stop:
             _kept.popitem(last=False)
     return found
 

@@ -10,7 +10,7 @@ from capsnet.ops.convolution.matmul import IndexedMatrix, matmul, matmul_split_k
 from capsnet.ops.convolution.shape import Gradients, Shape, channels_last_strides, empty_output
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, *_: object) -> Tensor:
     # A patch is read in the order of the weights, so the smaller of the two is rearranged to suit the other.
     channels_last = weight.numel() < x.numel()
     matrix = weight.movedim(1, -1).flatten(1).T.contiguous() if channels_last else weight.flatten(1).T
@@ -20,9 +20,11 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_i
     return y
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool], *_: object
+) -> Gradients:
     """The weight's gradient alone. For the input's, PyTorch is as fast."""
-    values, corners, taps, _ = _patches(x, shape, relu_input, channels_last=True)
+    values, corners, taps, _pitch = _patches(x, shape, relu_input, channels_last=True)
     sums = matmul_split_k(IndexedMatrix(values, taps, corners), grad.movedim(1, -1).contiguous().flatten(0, -2))
     return None, sums.unflatten(0, (*shape.kernel, shape.in_channels)).movedim((-1, -2), (0, 1))
 

@@ -13,18 +13,20 @@ def direct(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, paddin
     return _BY_RANK[len(stride)](x.relu() if relu_input else x, weight, bias, stride, padding)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, *_: object) -> Tensor:
     """The direct convolution as one pass of a call whose other passes take other paths."""
     if x.dim() > 3:  # the result then follows the input's layout
         x = with_strides(x, channels_last_strides(shape.in_channels, shape.size))
     return with_strides(direct(x, weight, bias, shape.stride, shape.padding, relu_input), output_strides(shape))
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool], *_: object
+) -> Gradients:
     """The gradients of x and of the weight. They can be differentiated again."""
     rank = len(shape.size)
     geometry = (shape.stride, shape.padding, (1,) * rank, False, (0,) * rank, 1)
-    x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
+    x_grad, weight_grad, _bias_grad = torch.ops.aten.convolution_backward(
         grad, x.relu() if relu_input else x, weight, None, *geometry, [*wanted, False]
     )
     if wanted[0] and relu_input:

@@ -12,8 +12,6 @@ from capsnet.ops.jit.buffers import recycled
 Sizes = tuple[int, ...]
 Gradients = tuple[Tensor | None, Tensor | None]  # of the input and of the weight, each only if it is wanted
 
-_LEAST_RECYCLED = 2**25  # bytes. Touching so many fresh pages can take longer than the convolution
-
 
 class Shape(NamedTuple):
     """All that the choice of a path and its plan depend on."""
@@ -79,7 +77,5 @@ def with_strides(x: Tensor, strides: Sizes) -> Tensor:
 
 
 def _empty(size: Sequence[int], strides: Sizes, dtype: torch.dtype) -> Tensor:
-    if math.prod(size) * dtype.itemsize < _LEAST_RECYCLED:
-        return torch.empty_strided(size, strides, dtype=dtype, device="cpu")
     result = recycled(size, dtype)
-    return result.set_(result.untyped_storage(), 0, size, strides)
+    return result.as_strided_(size, strides)

@@ -10,7 +10,7 @@ three real multiplications a pair.
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ MOST_REAL_POINTS = 8
 MOST_TAPS = 32  # in one phase, along one axis
 MOST_ERROR_GROWTH = 12.0
 WIDTH = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # of a panel, known without loading numba
+KEPT_NUMBERS = range(2**21, 2**26)  # in spectra worth keeping. Smaller ones stay in the cache, and are quickly made
 
 _TILES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 _CACHED_NUMBERS = 2**21  # in one spectrum, so that the three in use fit a last-level cache
@@ -130,6 +131,29 @@ class Tiling:
         """How many times a pass multiplies spectra."""
         return len(self.phases) * -(-self.count // self.block_tiles) * -(-self.shape.in_channels // self.block_channels)
 
+    @cached_property
+    def terms(self) -> list[tuple[range, Sizes]]:
+        """The terms of the sum over input channels and phases. The first phase has every product."""
+        return list(itertools.product(blocks(self.shape.in_channels, self.block_channels), self.phases))
+
+    def spectrum_size(self, rows: int, channels: int) -> int:
+        return self.products * (rows * row_pitch(channels) | WIDTH)
+
+    @cached_property
+    def taps_sizes(self) -> list[int]:
+        """Of the weight's spectrum for each term."""
+        return [self.spectrum_size(len(channels), self.shape.out_channels) for channels, _ in self.terms]
+
+    @cached_property
+    def saved_sizes(self) -> list[int]:
+        """Of the spectra that a forward pass saves for the backward one: each term's taps, then each term's inputs.
+
+        It saves none unless the weights are large and all tiles form one block.
+        """
+        sizes = self.taps_sizes + [self.spectrum_size(self.count, len(channels)) for channels, _ in self.terms]
+        is_worthwhile = self.count <= self.block_tiles and sum(self.taps_sizes) in KEPT_NUMBERS
+        return sizes if is_worthwhile and sum(sizes) in KEPT_NUMBERS else []
+
     @property
     def cost(self) -> float:
         """The time of a forward pass, or of either gradient, in multiply-adds."""
@@ -139,14 +163,14 @@ class Tiling:
         spans = [axis.kernel + len(axis.phases) * (axis.tile - 1) for axis in self.axes]
         depths = [axis.taps(0) for axis in self.axes]
         tile = [axis.tile for axis in self.axes]
-        blocks = -(-self.count // self.block_tiles)
+        block_count = -(-self.count // self.block_tiles)
         return (
             self.count * math.prod(products) * (channels + 4) * outputs
             + self.count
             * padded(channels)
             * _transform_cost(spans, products, [a.tile + a.taps(0) - 1 for a in self.axes])
             + self.count * outputs * _transform_cost(tile, list(self.box), tile)
-            + blocks * channels * outputs * (_transform_cost(taps, products, depths) + _MOVE * math.prod(taps))
+            + block_count * channels * outputs * (_transform_cost(taps, products, depths) + _MOVE * math.prod(taps))
         )
 
 
@@ -171,6 +195,16 @@ def padded(channels: int) -> int:
     return -(-channels // WIDTH) * WIDTH
 
 
+def row_pitch(channels: int) -> int:
+    """An odd number of panels if long, since a power of two would crowd a spectrum into a few sets of the cache."""
+    panels = -(-channels // WIDTH)
+    return (panels | (panels > 4)) * WIDTH
+
+
+def blocks(count: int, most: int) -> list[range]:
+    return [range(start, min(start + most, count)) for start in range(0, count, most)]
+
+
 def _candidates(axis: TiledAxis) -> list[tuple[TiledAxis, float]]:
     """The ways to cut an axis, each with its growth of rounding errors."""
     taps, choices = axis.taps(0), [axis]
@@ -192,5 +226,5 @@ def _transform_cost(positions: list[int], products: list[int], depths: list[int]
 
 def _even_share(count: int, most: int, multiple: int) -> int:
     """The size of equal blocks of about `most` or fewer."""
-    blocks = -(-count // most)
-    return -(-count // (blocks * multiple)) * multiple
+    shares = -(-count // most)
+    return -(-count // (shares * multiple)) * multiple

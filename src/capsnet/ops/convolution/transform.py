@@ -8,9 +8,7 @@ A spectrum is (products, rows, channels), in a work buffer that is valid until t
 rows are tiles, or for the weights the input channels. This module loads numba.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -23,7 +21,7 @@ from capsnet.ops.convolution.codelets import compile_line
 from capsnet.ops.convolution.matmul import IndexedMatrix, matmul, offsets, small_parts
 from capsnet.ops.convolution.panels import PANEL
 from capsnet.ops.convolution.shape import Gradients, Shape, Sizes, empty_like, empty_output, with_strides
-from capsnet.ops.convolution.tiling import Tiling, plan
+from capsnet.ops.convolution.tiling import KEPT_NUMBERS, Tiling, blocks, plan, row_pitch
 from capsnet.ops.jit.buffers import recycled, scratch
 from capsnet.ops.jit.transposition import transpose
 
@@ -33,57 +31,78 @@ _GRAIN = 20_000  # numbers in a spectrum that are worth waking a thread for
 _STREAMED = 2**22  # numbers in a spectrum that would leave the caches before it is read
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool) -> Tensor:
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, relu_input: bool, frozen: bool, saved: Tensor
+) -> Tensor:
     tiling = plan(shape)
-    y, kept_taps = empty_output(x, shape), _kept_taps(weight, tiling) if frozen else None
-    by_input = weight if kept_taps else _by_input(weight)
-    for block in _blocks(tiling.count, tiling.block_tiles):
-        outputs = _empty_spectrum("outputs", tiling, len(block), shape.out_channels, x.dtype)
-        for term, (channels, phase) in enumerate(_terms(tiling)):
-            inputs = _to_spectrum("inputs", tiling, phase, x[:, channels.start : channels.stop], block, relu=relu_input)
-            taps = kept_taps[term] if kept_taps else _to_spectrum("taps", tiling, phase, by_input, channels)
+    y, places = empty_output(x, shape), _saved_places(tiling, saved)
+    ready = _kept_taps(weight, tiling) if frozen else None
+    by_input = weight if ready else _by_input(weight)
+    for block in blocks(tiling.count, tiling.block_tiles):
+        outputs = _spectrum("outputs", tiling, len(block), shape.out_channels, x.dtype)
+        for term, ((channels, phase), (for_taps, for_inputs)) in enumerate(zip(tiling.terms, places, strict=True)):
+            chosen = x[:, channels.start : channels.stop]
+            inputs = _to_spectrum("inputs", tiling, phase, chosen, block, relu=relu_input, memory=for_inputs)
+            taps = ready[term] if ready else _to_spectrum("taps", tiling, phase, by_input, channels, memory=for_taps)
             _multiply(tiling, phase, inputs, taps, outputs, add=term > 0)
         _from_spectrum("outputs", tiling, tiling.phases[0], outputs, y, block, bias=bias)
     return y
 
 
-def _kept_taps(weight: Tensor, tiling: Tiling) -> list[Tensor] | None:
-    """The weight's spectrum for each term, if they are of a size to keep."""
-    terms, (outputs, inputs) = list(_terms(tiling)), weight.shape[:2]
-    if len(tiling.phases) * tiling.products * inputs * _row_pitch(outputs) * weight.itemsize not in kept.KEPT_BYTES:
-        return None
-
-    def transform() -> list[Tensor]:
-        by_input = _by_input(weight)
-        return [_to_spectrum("taps", tiling, phase, by_input, rows, lasting=True) for rows, phase in terms]
-
-    return kept.spectra(weight, (weight.shape, tiling.axes, tiling.block_channels), transform)
-
-
-def backward(grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool]) -> Gradients:
-    """The forward pass's spectra are made again, since that is about as quick as storing them in fresh memory."""
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool], saved: Tensor
+) -> Gradients:
+    """The forward pass's spectra are made again, unless it has saved them."""
     tiling = plan(shape)
     x_grad = _zero_unused(empty_like(x), tiling) if wanted[0] else None
-    by_input = _by_input(weight) if wanted[0] else weight
+    by_input = _by_input(weight) if wanted[0] and not len(saved) else weight
     weight_grad = _outputs_last("convolution weight gradient", weight) if wanted[1] else None
     if x_grad is not None and relu_input:
         x = with_strides(x, x_grad.stride())  # one offset finds both a gradient and its gate
-    for block in _blocks(tiling.count, tiling.block_tiles):
+    for block in blocks(tiling.count, tiling.block_tiles):
         outputs = _to_spectrum("outputs", tiling, tiling.phases[0], grad, block)
-        for channels, phase in _terms(tiling):
+        for (channels, phase), (for_taps, for_inputs) in zip(tiling.terms, _saved_places(tiling, saved), strict=True):
             chosen = slice(channels.start, channels.stop)
             if x_grad is not None:
-                taps = _to_spectrum("taps", tiling, phase, by_input, channels)
-                inputs = _empty_spectrum("inputs", tiling, len(block), len(channels), x.dtype)
+                taps = _spectrum("taps", tiling, len(channels), shape.out_channels, x.dtype, for_taps)
+                taps = _to_spectrum("taps", tiling, phase, by_input, channels) if for_taps is None else taps
+                inputs = _spectrum("inputs", tiling, len(block), len(channels), x.dtype)
                 _multiply(tiling, phase, outputs, taps.mT, inputs)
                 gate = x[:, chosen] if relu_input else None
                 _from_spectrum("inputs", tiling, phase, inputs, x_grad[:, chosen], block, gate=gate)
             if weight_grad is not None:
-                inputs = _to_spectrum("inputs", tiling, phase, x[:, chosen], block, relu=relu_input)
-                taps = _empty_spectrum("taps", tiling, len(channels), shape.out_channels, x.dtype)
+                inputs = _spectrum("inputs", tiling, len(block), len(channels), x.dtype, for_inputs)
+                if for_inputs is None:
+                    inputs = _to_spectrum("inputs", tiling, phase, x[:, chosen], block, relu=relu_input)
+                taps = _spectrum("taps", tiling, len(channels), shape.out_channels, x.dtype)
                 _multiply(tiling, phase, inputs.mT, outputs, taps)
                 _from_spectrum("taps", tiling, phase, taps, weight_grad, channels, add=block.start > 0)
     return x_grad, None if weight_grad is None else _by_output(weight_grad)
+
+
+def _saved_places(tiling: Tiling, saved: Tensor) -> list[tuple[Tensor | None, Tensor | None]]:
+    """For each term, the memory of its taps' spectrum and of its inputs', if they are saved."""
+    count = len(tiling.terms)
+    pieces = saved.contiguous().split(tiling.saved_sizes) if len(saved) else [None] * (2 * count)
+    return list(zip(pieces[:count], pieces[count:], strict=True))
+
+
+def _kept_taps(weight: Tensor, tiling: Tiling) -> list[Tensor] | None:
+    """The weight's spectrum for each term, if they are of a size to keep."""
+    if sum(tiling.taps_sizes) not in KEPT_NUMBERS:
+        return None
+
+    def transform() -> Tensor:
+        memory, by_input = recycled((sum(tiling.taps_sizes),), weight.dtype), _by_input(weight)
+        for (rows, phase), piece in zip(tiling.terms, memory.split(tiling.taps_sizes), strict=True):
+            _to_spectrum("taps", tiling, phase, by_input, rows, memory=piece)
+        return memory
+
+    pieces = kept.spectra(weight, (weight.shape, tiling.axes, tiling.block_channels), transform).split(
+        tiling.taps_sizes
+    )
+    terms = zip(tiling.terms, pieces, strict=True)
+    return [_spectrum("taps", tiling, len(rows), len(weight), weight.dtype, piece) for (rows, _), piece in terms]
 
 
 def _outputs_last(name: str, weight: Tensor) -> Tensor:
@@ -104,15 +123,6 @@ def _by_output(by_input: Tensor) -> Tensor:
     return result
 
 
-def _blocks(count: int, most: int) -> Iterator[range]:
-    return (range(start, min(start + most, count)) for start in range(0, count, most))
-
-
-def _terms(tiling: Tiling) -> Iterator[tuple[range, Sizes]]:
-    """The terms of the sum over input channels and phases. The first phase has every product."""
-    return itertools.product(_blocks(tiling.shape.in_channels, tiling.block_channels), tiling.phases)
-
-
 def _zero_unused(x_grad: Tensor, tiling: Tiling) -> Tensor:
     """No tile covers the inputs that no output depends on."""
     for dim, axis in enumerate(tiling.axes, 2):
@@ -123,25 +133,27 @@ def _zero_unused(x_grad: Tensor, tiling: Tiling) -> Tensor:
     return x_grad
 
 
-def _row_pitch(channels: int) -> int:
-    """An odd number of panels if long, since a power of two would crowd the rows into a few sets of the cache."""
-    panels = -(-channels // PANEL)
-    return (panels | (panels > 4)) * PANEL
-
-
-def _empty_spectrum(
-    role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype, lasting: bool = False
+def _spectrum(
+    role: Role, tiling: Tiling, rows: int, channels: int, dtype: torch.dtype, memory: Tensor | None = None
 ) -> Tensor:
-    shape = tiling.products, rows * _row_pitch(channels) | PANEL
-    buffer = recycled(shape, dtype) if lasting else scratch(f"convolution {role}", shape, dtype)
-    return buffer.as_strided((tiling.products, rows, channels), (shape[1], _row_pitch(channels), 1))
+    """The spectrum that lies in this memory, or else an empty one in the role's work buffer."""
+    size = tiling.spectrum_size(rows, channels)
+    memory = scratch(f"convolution {role}", (size,), dtype) if memory is None else memory
+    return memory.as_strided((tiling.products, rows, channels), (size // tiling.products, row_pitch(channels), 1))
 
 
 def _to_spectrum(
-    role: Role, tiling: Tiling, phase: Sizes, values: Tensor, rows: range, *, relu: bool = False, lasting: bool = False
+    role: Role,
+    tiling: Tiling,
+    phase: Sizes,
+    values: Tensor,
+    rows: range,
+    *,
+    relu: bool = False,
+    memory: Tensor | None = None,
 ) -> Tensor:
     """The spectrum of some of the tiles of `values`, which is (samples, channels, *size)."""
-    spectrum = _empty_spectrum(role, tiling, len(rows), values.shape[1], values.dtype, lasting)
+    spectrum = _spectrum(role, tiling, len(rows), values.shape[1], values.dtype, memory)
     streaming = spectrum.numel() >= _STREAMED
     grid = _grid(role, tiling, phase, values.stride()[2:], values.dtype, back=False, streaming=streaming)
     tiles.to_spectrum(*_arguments(role, tiling, grid, values, rows, spectrum), relu, streaming)

@@ -4,11 +4,13 @@ Sweeps work out each vote five times, for 16 samples at once. That loses to one 
 are wide, or if most lanes would be empty. In just those cases the votes are small beside u and the weight.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from capsnet.ops.jit.assembly import LANES
+from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.routing.cpu import swept
 from capsnet.ops.routing.reference import votes_are_small
 from capsnet.ops.sweep.cpu.layout import padded
@@ -18,7 +20,9 @@ _SMALL = 2**16  # multiply-adds of a sample's votes that take less time than a c
 _MOST_STORED = 8  # times the size of u and the weight together
 
 
-def allocate(u: Tensor, weight: Tensor, prior: object, bias: object, passes: int, *_: bool) -> tuple[Tensor, ...]:
+def allocate(
+    u: Tensor, weight: Tensor, prior: object, bias: object, passes: int, *_: bool, new: Any = None
+) -> tuple[Tensor, ...]:
     """The parents, and what the backward pass needs: the state, and the votes or else the children, samples last."""
     (batch, children, in_dim), size = u.shape, weight.shape[1] * weight.shape[2]
     result = u.new_empty((batch, *weight.shape[1:3]))
@@ -26,7 +30,7 @@ def allocate(u: Tensor, weight: Tensor, prior: object, bias: object, passes: int
         return (
             result,
             u.new_empty((passes, 2, *weight.shape[1:3], batch)),
-            u.new_empty((children, in_dim, padded(batch))),
+            (new or u.new_empty)((children, in_dim, padded(batch))),
         )
     is_folded = batch < LANES
     blocks = batch if is_folded else (batch + LANES - 1) // LANES
@@ -35,7 +39,7 @@ def allocate(u: Tensor, weight: Tensor, prior: object, bias: object, passes: int
 
 
 def forward(u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
-    result, state, kept = allocate(u, weight, prior, bias, *options)
+    result, state, kept = allocate(u, weight, prior, bias, *options, new=partial(recycled, dtype=u.dtype))
     if len(u):
         _path(u, weight).forward(result, u, weight, prior, bias, state, kept, *options[:2])
     return result, state, kept
