@@ -40,7 +40,8 @@ def test_the_poison_reaches_fresh_and_reused_buffers():
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("types", "in_dim"), [(23, 5), (1, 5), (1, 20)])
-def test_many_parts_and_tiles(count, types, in_dim, monkeypatch):
+def test_many_parts_and_tiles_and_couplings_that_are_not_kept(count, types, in_dim, monkeypatch):
+    monkeypatch.setattr(launch, "MOST_KEPT", 0)
     monkeypatch.setattr(sweeps, "_GRAIN", 1)
     monkeypatch.setattr(sweeps, "_TILE_BYTES", 1)
     monkeypatch.setattr(sweeps, "_plan_for", sweeps._plan_for.__wrapped__)
@@ -107,11 +108,11 @@ def test_opcheck(batch, in_dim, extras):
     operands = draw(batch, in_dim=in_dim, extras=extras)
     inputs = [operands.get(name) for name in ("u", "weight", "prior", "bias")]
     forward, backward = torch.ops.capsnet.route_cpu.default, torch.ops.capsnet.route_cpu_backward.default
-    assert set(torch.library.opcheck(forward, (*inputs, 3, True, False)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(forward, (*inputs, 3, True, False, True)).values()) == {"SUCCESS"}
 
     inputs = [None if x is None else x.detach() for x in inputs]
-    output, *saved = forward(*inputs, 3, True, False)
-    arguments = (output, *inputs[:3], *saved, True, False, [x is not None for x in inputs])
+    output, *saved = forward(*inputs, 3, True, False, True)
+    arguments = (output, *inputs[:3], *saved, True, False, True, [x is not None for x in inputs])
     assert set(torch.library.opcheck(backward, arguments).values()) == {"SUCCESS"}
 
 

@@ -70,7 +70,7 @@ def test_threads_tiles_and_couplings_that_are_not_kept(name, batch, types, monke
     monkeypatch.setattr(launch, "_GRAIN", 1)
     monkeypatch.setattr(launch, "_TILE_BYTES", 1)
     monkeypatch.setattr(launch, "_plan_for", launch._plan_for.__wrapped__)
-    monkeypatch.setattr(passes, "_MOST_KEPT", 0)
+    monkeypatch.setattr(passes, "MOST_KEPT", 0)
     with threads(3):
         check(PROGRAMS[name], "cpu", draw("cpu", batch, 60, types))
 

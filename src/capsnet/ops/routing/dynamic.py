@@ -71,7 +71,8 @@ def dynamic_routing(
     if backend in ("cpu", "triton") and is_transformed(u, weight, prior, bias):
         backend = "reference" if backend == "cpu" and reference.votes_are_small(u, weight) else "factored"
     if backend == "cpu":
-        return _cpu_routing(*call.promoted())[0].to(call.dtype)
+        is_training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
+        return _cpu_routing(*call.promoted(), is_training)[0].to(call.dtype)
     if backend == "triton":
         return _run_triton(call, _is_exact(call))
     with without_autocast(u.device):
@@ -183,5 +184,5 @@ def _factored_gradients(grad: Tensor, call: Call, wanted: list[bool]) -> list[Te
     return [next(grads) if wants else None for wants in wanted]
 
 
-_cpu_routing = _define("cpu", ["cpu"], ["state", "kept"])
+_cpu_routing = _define("cpu", ["cpu"], ["state", "operand", "couplings"], ", bool is_training")
 _triton_routing = _define("triton", ["cuda", "cpu"], ["sums", "totals", "log_norms"], ", bool exact")

@@ -12,7 +12,7 @@ from capsnet.ops.sweep.derivative import differentiate, split_factors
 from capsnet.ops.sweep.formula import VOTES, Formula, Layer, Moments, Output, Program, given, renumbered
 from capsnet.ops.sweep.schedule import as_outputs, joined_moments
 
-_MOST_KEPT = 2**22  # pairs of a child and a parent. Beyond it couplings are worked out again, so memory stays small
+MOST_KEPT = 2**22  # pairs of a child and a parent. Beyond it couplings are worked out again, so memory stays small
 
 
 class Term(NamedTuple):
@@ -49,7 +49,7 @@ def backward(
     """The gradients of the inputs that are wanted, and the term for the votes if there is one."""
     places, by_inputs, by_votes = differentiate(outputs, tuple(wanted))
     operands, factors = [*inputs, *grads], tuple[Output, ...]()
-    if by_votes and by_inputs and layer.u.shape[:2].numel() * layer.weight.shape[1] <= _MOST_KEPT:
+    if by_votes and by_inputs and layer.u.shape[:2].numel() * layer.weight.shape[1] <= MOST_KEPT:
         by_votes, factors = split_factors(by_votes, len(operands))
     results = forward(layer, by_inputs + factors, operands) if by_inputs else ()
     found = {place: _summed_to(inputs[place], grad) for place, grad in zip(places, results, strict=False)}

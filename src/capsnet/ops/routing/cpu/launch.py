@@ -4,7 +4,6 @@ Sweeps work out each vote five times, for 16 samples at once. That loses to one 
 are wide, or if most lanes would be empty. In just those cases the votes are small beside u and the weight.
 """
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,47 +13,50 @@ from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.routing.cpu import swept
 from capsnet.ops.routing.reference import votes_are_small
 from capsnet.ops.sweep.cpu.layout import padded
+from capsnet.ops.sweep.passes import MOST_KEPT
 
 _WIDE = 32  # numbers in a child, counting what empty lanes waste
 _SMALL = 2**16  # multiply-adds of a sample's votes that take less time than a call to bmm
 _MOST_STORED = 8  # times the size of u and the weight together
 
 
-def allocate(
-    u: Tensor, weight: Tensor, prior: object, bias: object, passes: int, *_: bool, new: Any = None
-) -> tuple[Tensor, ...]:
-    """The parents, and what the backward pass needs: the state, and the votes or else the children, samples last."""
-    (batch, children, in_dim), size = u.shape, weight.shape[1] * weight.shape[2]
-    result = u.new_empty((batch, *weight.shape[1:3]))
-    if not _stores_votes(u, weight):
-        return (
-            result,
-            u.new_empty((passes, 2, *weight.shape[1:3], batch)),
-            (new or u.new_empty)((children, in_dim, padded(batch))),
-        )
-    is_folded = batch < LANES
-    blocks = batch if is_folded else (batch + LANES - 1) // LANES
-    rows = (children + LANES - 1) // LANES * LANES if is_folded else children
-    return result, u.new_empty((blocks, passes, 2, size, LANES)), u.new_empty((rows, batch, size))
+def allocate(u: Tensor, weight: Tensor, prior: object, bias: object, *options: Any) -> tuple[Tensor, ...]:
+    return tuple(map(u.new_empty, _shapes(u, weight, options[0], options[-1])))
 
 
-def forward(u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
-    result, state, kept = allocate(u, weight, prior, bias, *options, new=partial(recycled, dtype=u.dtype))
+def forward(
+    u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, passes: int, leaky: bool, detach: bool,
+    is_training: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    result, *saved = (recycled(shape, u.dtype) for shape in _shapes(u, weight, passes, is_training))
     if len(u):
-        _path(u, weight).forward(result, u, weight, prior, bias, state, kept, *options[:2])
-    return result, state, kept
+        _path(u, weight).forward(result, u, weight, prior, bias, saved, passes, leaky)
+    return result, *saved
 
 
 def backward(
-    grad: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, state: Tensor, kept: Tensor, leaky: bool,
-    detach: bool, wanted: list[bool],
+    grad: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, state: Tensor, operand: Tensor, couplings: Tensor,
+    leaky: bool, detach: bool, is_training: bool, wanted: list[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of u, the weight, the prior and the bias. One that is not wanted is empty."""
     if not len(u):
         shapes = u.shape, weight.shape, (u.shape[1], weight.shape[1]), weight.shape[1:3]
         return tuple(u.new_zeros(shape if wants else 0) for shape, wants in zip(shapes, wanted, strict=True))
-    grads = _path(u, weight).backward(grad, u, weight, prior, state, kept, leaky, detach, wanted)
+    grads = _path(u, weight).backward(grad, u, weight, prior, [state, operand, couplings], leaky, detach, wanted)
     return tuple(x.contiguous() if wants else u.new_empty(0) for x, wants in zip(grads, wanted, strict=True))
+
+
+def _shapes(u: Tensor, weight: Tensor, passes: int, is_training: bool) -> list[tuple[int, ...]]:
+    """Of the parents, and of what is saved: the state, the votes or else the children, and any couplings."""
+    (batch, children, in_dim), (_, parents, out_dim, _) = u.shape, weight.shape
+    if not _stores_votes(u, weight):
+        kept, lanes = passes - 1 if is_training and batch * children * parents <= MOST_KEPT else 0, padded(batch)
+        saved = (passes, 2, parents, out_dim, lanes), (children, in_dim, lanes), (kept, children, parents, lanes)
+        return [(batch, parents, out_dim), *saved]
+    is_folded, size = batch < LANES, parents * out_dim
+    blocks = batch if is_folded else (batch + LANES - 1) // LANES
+    rows = (children + LANES - 1) // LANES * LANES if is_folded else children
+    return [(batch, parents, out_dim), (blocks, passes, 2, size, LANES), (rows, batch, size), (0,)]
 
 
 def _stores_votes(u: Tensor, weight: Tensor) -> bool:

@@ -18,10 +18,10 @@ _CHILDREN_GRAIN = 4  # a part's sums must be cleared and joined, which costs abo
 
 
 def forward(
-    result: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, state: Tensor, votes: Tensor,
+    result: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, bias: Tensor | None, saved: list[Tensor],
     passes: int, leaky: bool,
 ) -> None:  # fmt: skip
-    children, types = u.shape[1], weight.shape[0]
+    (state, votes, _), children, types = saved, u.shape[1], weight.shape[0]
     if len(votes) > children:
         votes[children:] = 0
     # Here and below, `out` keeps autocast away.
@@ -32,9 +32,10 @@ def forward(
 
 
 def backward(
-    grad: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, state: Tensor, votes: Tensor, leaky: bool,
+    grad: Tensor, u: Tensor, weight: Tensor, prior: Tensor | None, saved: list[Tensor], leaky: bool,
     detach: bool, wanted: list[bool],
 ) -> list[Any]:  # fmt: skip
+    state, votes, _ = saved
     if not state.is_contiguous() or state.data_ptr() % 64:  # a hook on saved tensors may have moved it
         state = state.clone(memory_format=torch.contiguous_format)
     parts, layer = _lay_out(weight, prior, state, votes.contiguous(), leaky)

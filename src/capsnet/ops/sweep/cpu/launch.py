@@ -32,13 +32,19 @@ class _Plan(NamedTuple):
     results: list[tuple[tuple[int, ...], int]]  # each output's shape, and its number of parts
 
 
-def sweep(layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-    """For each output, its parts, which have yet to be joined."""
-    plan, results, arguments = _plan(layer, outputs, None), list[Sequence[Tensor]](), list[Any]()
-    for shape, count in plan.results:
-        parts = empty_samples_last(shape, layer.u.dtype, count)
-        results.append(parts)
-        arguments += [parts[1].storage_offset() if count > 1 else 0, parts[0], *parts[0].stride()[1:]]
+def sweep(
+    layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor], into: Tensor | None = None
+) -> list[list[Tensor]]:
+    """For each output, its parts, which lie end to end and have yet to be joined.
+
+    If the last output is no sum over the children, it can be written `into` a tensor with the samples innermost.
+    """
+    plan, arguments = _plan(layer, outputs, None), list[Any]()
+    fresh = plan.results if into is None else plan.results[:-1]
+    results = [empty_samples_last(shape, layer.u.dtype, count) for shape, count in fresh]
+    results += [] if into is None else [[into]]
+    for first, *others in results:
+        arguments += [others[0].storage_offset() if others else 0, first, *first.stride()[1:]]
     _run(plan, layer, inputs, arguments)
     return results
 
