@@ -65,6 +65,28 @@ def test_a_rule_of_ones_own_gets_plain_tensors_from_the_kernels():
     check(nn.CapsuleLinear(24, 3, 4, 5, routing=Nearest()), torch.randn(19, 24, 3) / 3)
 
 
+class Mixed(Routing):
+    """Mixes the stand-ins of two sets of votes, and of two modes of autograd."""
+
+    fuses_passes = True
+
+    def build(self, shape):
+        self.offsets = torch.nn.Parameter(torch.rand(shape.out_capsules))
+
+    def route(self, votes):
+        centres = votes.weighted_sum(self.offsets)
+        logits = votes.agreement(centres)
+        with torch.no_grad():
+            constants = logits * self.offsets, votes.squared_distances(centres) * self.offsets
+        others = votes.of(votes.children.sin()).agreement(centres)
+        couplings = (constants[1] - logits + constants[0] * others).softmax(-1)
+        return Routed(votes.weighted_sum(couplings), [couplings])
+
+
+def test_a_fused_pass_keeps_other_votes_and_no_grad_apart():
+    check(nn.CapsuleLinear(24, 3, 4, 5, routing=Mixed()), torch.randn(19, 24, 3) / 3)
+
+
 def test_a_subclass_with_its_own_route_gets_plain_tensors():
     class Logged(EMRouting):
         def route(self, votes):

@@ -13,6 +13,7 @@ from capsnet.ops.sweep.function import Sweeps
 from capsnet.ops.sweep.triton.tiling import Tile
 
 _FEWEST_VOTES = 2**17  # below it, kernels would not repay the second that compiling them takes
+_MOST_NUMBERS = 2**30  # in a tensor on a card, where offsets have 32 bits
 _WIDE = 64  # multiply-adds for each vote, counting what empty lanes waste. Beyond it, small votes are better stored
 
 
@@ -24,15 +25,12 @@ def sweep_backend(u: Tensor, weight: Tensor) -> str | None:
     is_plain = type(u) in PLAIN_TYPES and type(weight) in PLAIN_TYPES
     if not is_plain or batch * children * parents * rows * in_dim // columns < _FEWEST_VOTES:
         return None
-    dtype = torch.promote_types(u.dtype, weight.dtype)
     if u.is_cuda:
         tile = Tile(parents, rows, columns, in_dim // columns)
-        is_small = (
-            max(u.numel(), batch * children * parents, children * weight[0].numel()) < 2**30
-        )  # for 32-bit offsets
-        can_serve = dtype == torch.float32 and tile.fits and is_small and not why_no_triton(u, dtype)
+        largest = max(u.numel(), batch * children * parents, children * parents * rows * columns)
+        can_serve = u.dtype == torch.float32 and tile.fits and largest < _MOST_NUMBERS and not why_no_triton(u, u.dtype)
         return "triton" if can_serve and selfcheck.passes(u, weight, tile) else None
-    if why_no_cpu_kernels(u) or dtype not in (torch.float32, torch.float64):
+    if why_no_cpu_kernels(u) or u.dtype not in (torch.float32, torch.float64):
         return None
     is_wide = columns * max(batch, 16) > _WIDE * batch
     return None if is_wide and votes_are_small(u, weight) else "cpu"

@@ -20,12 +20,15 @@ class Pairwise:
     """Stands in for a tensor (B, I, J) or (B, I, 1). It records arithmetic, which runs when the children are summed."""
 
     def __init__(self, sweeps: Sweeps, formula: Formula, inputs: Inputs) -> None:
+        if not torch.is_grad_enabled():  # which may have ended by the time that the formula runs
+            formula = apply("detach", formula) if sweeps.is_recorded else formula
+            inputs = inputs if sweeps.is_recorded else tuple(x.detach() if x.requires_grad else x for x in inputs)
         self.sweeps, self.formula, self.inputs = sweeps, formula, inputs
 
     @classmethod
     def of(cls, sweeps: Sweeps, value: Operand) -> "Pairwise":
         if isinstance(value, Pairwise):
-            return value
+            return value if value.sweeps is sweeps else cls.of(sweeps, value.stored())  # it is of other votes
         like = sweeps.weight
         if isinstance(
             value, (int, float)

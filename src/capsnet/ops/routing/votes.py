@@ -140,9 +140,8 @@ class Votes:
         factors = None if factors is None else self._by_parent("factors", factors)
         if sums := self._sums():
             return self._result(sums.squared_distances(centres, factors))
-        return self._sum_distances(
-            DistanceSum(by_child=True), centres, centres.new_ones(()).expand_as(centres) if factors is None else factors
-        )
+        factors = torch.ones_like(centres) if factors is None else factors
+        return self._sum_distances(DistanceSum(by_child=True), centres, factors)
 
     def spread(self, centres: Tensor, couplings: Tensor) -> Tensor:
         """Σ_i couplings[b, i, j] · (û[b, i, j, e] − centres[b, j, e])², as (B, J, E)."""
@@ -190,11 +189,9 @@ class Votes:
             return None
         recording = torch.is_grad_enabled()
         if recording not in self._kernels:
-            u, weight = self.children, self.weight if self._block is None else self._block
+            u, weight = self._operands() if self._block is None else (self._operands()[0], self._block.to(self._dtype))
             backend = sweep_backend(u, weight)
-            self._kernels[recording] = (
-                FusedSums(u.to(self._dtype), weight.to(self._dtype), backend) if backend else None
-            )
+            self._kernels[recording] = FusedSums(u, weight, backend) if backend else None
         return self._kernels[recording]
 
     def _linear_sums(self) -> FusedSums | None:
@@ -224,9 +221,9 @@ class Votes:
         return by_child.unflatten(1, (by_child.shape[1] // types, types))
 
     def _by_pair(self, name: str, value: Any) -> Any:
-        return (
-            value if isinstance(value, Pairwise) else broadcastable(name, value, "B, I, J", self.shape[:3], self._dtype)
-        )
+        if isinstance(value, Pairwise):
+            return value
+        return broadcastable(name, value, "B, I, J", self.shape[:3], self._dtype)
 
     def _by_parent(self, name: str, value: Tensor) -> Tensor:
         value = broadcastable(name, value, "B, J, E", self._parents_shape, self._dtype)

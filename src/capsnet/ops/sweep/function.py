@@ -25,6 +25,7 @@ class Sweeps:
 
     def __init__(self, u: Tensor, weight: Tensor, backend: str) -> None:
         self.weight, self.shape = weight, (*u.shape[:2], weight.shape[1])
+        self.is_recorded = torch.is_grad_enabled()
         self._terms: Terms = {}
         self._backend = backend
         self._operands = _LayOut.apply(self._terms, self._backend, u, weight)
@@ -83,9 +84,10 @@ class _Sweep(torch.autograd.Function):
         layer, inputs = Layer(u, weight, ctx.backend), saved[: len(wanted)]
         if not all(map(is_plain_backward, grads)):
             return None, None, None, *torch.func.vjp(partial(reference, program), u, weight, *inputs)[1](grads)
+        sweep = program, inputs, list(grads)
         if isinstance(program, Moments):
-            program, inputs, grads = passes.moments_as_sums(program, inputs, saved[len(wanted) :], grads)  # type: ignore[assignment]
-        found, terms = passes.backward(layer, program, inputs, grads, [*wanted, False][: len(inputs)])
+            sweep = passes.moments_as_sums(program, inputs, saved[len(wanted) :], grads)
+        found, terms = passes.backward(layer, *sweep, [*wanted, False][: len(sweep[1])])
         if any(ctx.needs_input_grad[3:5]):
             ctx.terms.setdefault(_backward_pass(), []).extend(terms)
         return *[None] * 5, *found[: len(wanted)]
