@@ -14,17 +14,18 @@ from capsnet.data import DataOptions, load_data
 from capsnet.models import CapsuleModel
 from capsnet.models.base import Batch
 from capsnet.models.cnn import CNN
-from capsnet.models.pose import scenes
-from capsnet.nn.geometric.poses import place_at
+from capsnet.nn.geometric.poses import make_poses, place_at
 
 
 class TurnedCNN(CNN):
     """A CNN that sees every training image turned through any angle. `--rotate` would leave half of them upright."""
 
     recipe = CNN.recipe._replace(augmentation={})
+    log_zoom = 0.0
 
     def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
-        poses = scenes.random_poses(batch.x, (-2, 2), (-2, 2), (-math.pi, math.pi), (0, 0))
+        right, down, turn, log_scale = batch.x.new_empty(4, len(batch.x)).uniform_(-1, 1)
+        poses = make_poses(2 * right, 2 * down, math.pi * turn, self.log_zoom * log_scale)
         turned = place_at(batch.x, poses, self.input_shape[1:])
         return super().training_loss(dataclasses.replace(batch, x=turned), reconstruction_weight)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import capsnet
 from capsnet.inference.container import FORMAT_VERSION
@@ -50,3 +51,11 @@ def test_a_segmenter_gives_the_mask_that_it_gave_when_it_was_written():
     (mask,) = capsnet.load(FIXTURES / "format-2" / file).segment(tiny.bars(1, seed=1, side=16)[0])
     assert 0 < expected.mean() < 0.2
     np.testing.assert_array_equal(mask, expected)
+
+
+def test_a_pose_model_of_the_framed_design_gives_the_poses_that_it_gave_when_it_was_written():
+    x = tiny.marks(60)[0]
+    pictures = [Image.fromarray(x[1]), Image.fromarray(np.pad(x[2], ((3, 20), (12, 5))))]
+    answer = capsnet.load(FIXTURES / "format-2/pose.safetensors").predict(pictures)
+    for name, expected in json.loads((FIXTURES / "format-2/pose.json").read_text()).items():
+        np.testing.assert_allclose((answer.pose | {"scores": answer.scores})[name], expected, rtol=1e-3, atol=1e-3)

@@ -22,6 +22,7 @@ def evaluate(
     /,
     *data: Annotated[str, Parameter(required=True)],
     split: Literal["train", "val", "test", "all"] | None = None,
+    upright: bool = False,
     device: Device = "auto",
     as_json: Json = False,
     reading: Reading = None,
@@ -32,6 +33,7 @@ def evaluate(
         run: A run's folder, its model.safetensors, or pretrained:NAME. Several runs answer as an ensemble.
         data: Labelled data, as for train.
         split: Score this split instead.
+        upright: For a pose model: no object is turned, so that a 6 cannot be a 9.
     """
     import capsnet
     from capsnet.tasks.registry import get_task
@@ -42,7 +44,9 @@ def evaluate(
     predictor = open_runs([run, *data[:-1]], device)
     with Display() as display:
         options = given(reading) if reading else {}
-        scores = capsnet.evaluate(predictor, data[-1], split=split, progress=display.progress, **options)
+        scores = capsnet.evaluate(
+            predictor, data[-1], split=split, upright=upright, progress=display.progress, **options
+        )
         display.warn(*scores["warnings"])
     if as_json:
         show_json(scores)

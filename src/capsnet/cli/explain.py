@@ -24,6 +24,7 @@ def explain(
     overwrite: bool = False,
     top: int | None = None,
     invert: Invert = False,
+    upright: bool = False,
     limit: int = 16,
     min_score: float | None = None,
     device: Device = "auto",
@@ -38,11 +39,13 @@ def explain(
         out: The page, which needs no server; or a .png, .jpg, .pdf or .svg file for a heat map. Default: explain.html.
         overwrite: Replace that file if it exists.
         top: Take this many classes to be present, and draw each by itself.
+        upright: For a pose model: no object is turned.
         limit: The most inputs to show. Default: 16.
-        min_score: Show the objects that score this or more. Default: the detector's own threshold.
+        min_score: Show the objects that score this or more. Default: the model's own threshold.
     """
     from capsnet.explain import page
     from capsnet.inference.predictor import load
+    from capsnet.tasks.classification.finding import for_finding
     from capsnet.tasks.forward import Inputs
     from capsnet.training.display import Display
 
@@ -50,6 +53,7 @@ def explain(
         raise CapsnetError("explain needs one run and then the inputs: capsnet explain RUN INPUT...")
     out = output_file(out, overwrite, [run, *inputs])
     predictor, options = load(run, device=device), given(reading) if reading else {}
+    predictor = for_finding(predictor, upright=upright)
     if out.suffix.lower() in _PICTURES:
         names = _write_heat_maps(predictor, Inputs(list(inputs), options), out, limit, invert, min_score)
         return show_json({"file": str(out), "inputs": names, "warnings": []}) if as_json else show(f"Wrote {out}.")

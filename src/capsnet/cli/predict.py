@@ -24,6 +24,7 @@ def predict(
     min_score: float | None = None,
     top: int | None = None,
     invert: Invert = False,
+    upright: bool = False,
     device: Device = "auto",
     as_json: Json = False,
     reading: Reading = None,
@@ -39,8 +40,9 @@ def predict(
         format: What to write to --out: for a detector csv, json, coco, yolo or images, by default as the name says;
             for segmentation masks (the default) or overlays.
         overwrite: Replace what --out names if it exists.
-        min_score: Keep the objects that score this or more. Default: the detector's own threshold.
+        min_score: Keep the objects that score this or more. Default: the model's own threshold.
         top: Name this many classes for each input, the longest capsule first.
+        upright: For a pose model: no object is turned, so that a 6 cannot be a 9.
     """
     from capsnet.inference.predictor import predict_in_parts
     from capsnet.tasks.registry import get_task
@@ -55,6 +57,7 @@ def predict(
     predictor = open_runs(runs, device)
     task, trained, count = get_task(predictor.task), predictor.members[0], 0
     options = (given(reading) if reading else {}) | {"top": top, "invert": invert, "min_score": min_score}
+    options["upright"] = upright
     with ExitStack() as stack:
         if out is not None:
             format = format or task.format_of(out)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,11 +18,15 @@ from capsnet.explain.view import UnavailableError
 from capsnet.files import PathLike
 from capsnet.inference.predictor import Ensemble, Predictor, load
 from capsnet.models import CapsuleModel
+from capsnet.models.pose import VotingPose
+from capsnet.models.pose.objects import Objects
+from capsnet.nn.geometric.poses import Placed
 from capsnet.tasks.base import Label
+from capsnet.tasks.classification.finding import listed, search_for
 from capsnet.tasks.classification.out_of_distribution import present_classes
 from capsnet.tasks.classification.polarity import inversion_warnings, looks_inverted
 from capsnet.tasks.classification.prediction import check_finite
-from capsnet.tasks.classification.search import Search, search_for
+from capsnet.tasks.classification.search import Search, picture_placements
 from capsnet.tasks.forward import Inputs, batch_size
 
 Run = Predictor | PathLike
@@ -37,6 +42,8 @@ class Example:
     x: Tensor  # (1, C, *size), on the model's device. Only for the pose model can the size differ from the input shape
     fitted: Tensor  # x in the model's input shape
     find_parts: Callable[[], Parts]  # shared by a page's inputs, so that it is done once
+    original_size: tuple[int, ...]
+    min_score: float | None = None
 
     def __post_init__(self) -> None:
         with torch.no_grad():
@@ -62,6 +69,25 @@ class Example:
         """The `top` longest classes, or else those that are present."""
         present = present_classes(self.lengths.unsqueeze(0), thresholds)[0]
         return self.ranking[:top] if top else [index for index in self.ranking if present[index]]
+
+    @cached_property
+    @torch.no_grad()
+    def objects(self) -> list[tuple[int, Tensor]] | None:
+        """What `predict` lists, each as its class and the class capsules (J, E) that it alone would give."""
+        if not isinstance(model := self.model, VotingPose):
+            return None
+        found = model.search(self.x)[0]
+        return [
+            (index, model.capsules(Objects(*(part[:, candidate, None] for part in found)))[0])
+            for _, candidate, index in listed(model, found, self.min_score).tolist()
+        ]
+
+    def placement(self, capsule: Tensor) -> list[float]:
+        """The angle, x, y and scale that `predict` gives for a pose model's capsule (E,)."""
+        poses = Placed.from_capsules(capsule[None, None]).poses
+        return picture_placements(self.predictor, poses, self.x.shape[2:], np.array([self.original_size]))[
+            0, 0
+        ].tolist()
 
     def labels(self, classes: list[int]) -> tuple[Label, ...]:
         return tuple(self.predictor.classes[index] for index in classes)
@@ -104,11 +130,12 @@ def open_run(run: Run, explainable: tuple[type, ...] = (CapsuleModel,)) -> Predi
     return predictor
 
 
-def examples_in(predictor: Predictor, search: Search) -> Iterator[Example]:
+def examples_in(predictor: Predictor, search: Search, min_score: float | None = None) -> Iterator[Example]:
     parts = cache(partial(find_parts, predictor.model))
     for index, name in enumerate(search.samples.names):
         x = search.best_look(index)[0]
-        yield Example(predictor, name, x, search.samples.take([index]).to(x), parts)
+        size = tuple(search.samples.original_sizes[index].tolist())
+        yield Example(predictor, name, x, search.samples.take([index]).to(x), parts, size, min_score)
 
 
 def load_example(run: Run, sample: Any, invert: bool, reading: dict[str, object]) -> Example:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from capsnet.explain.view import UnavailableError
 from capsnet.models import CapsuleModel
+from capsnet.models.pose import VotingPose
+from capsnet.models.pose.tracing import ClassVotes
 from capsnet.nn.geometric.poses import Placed
 from capsnet.nn.tracing import LayerCall, Trace, routing_calls
 
@@ -78,9 +80,28 @@ class GeometricLayer(Layer):
     def weighted_lengths(self) -> Tensor:
         return self.couplings[-1]
 
+    def before_routing(self) -> Tensor | None:
+        """The first sample's couplings (I, J) while every vote counts; None if that is all there is."""
+        return None if self.call.layer.pooled else self.evidence[0, 0, ..., 0]
+
+
+@dataclass(frozen=True)
+class CellLayer(GeometricLayer):
+    """The cells of the pose model's voting design. They vote for objects, whose looks then tell the classes."""
+
+    opened: ClassVotes
+
+    def before_routing(self) -> Tensor | None:
+        return self.opened.couplings[0, 0] if len(self.opened.couplings) > 1 else None
+
+    def output_after(self, passes: int) -> Tensor:
+        return self.opened.parents[passes].detach()
+
 
 def trace_layers(model: CapsuleModel, x: Tensor) -> list[Layer]:
     """The routing layers at work on x, first to last."""
+    if isinstance(model, VotingPose):
+        return [_cell_layer(model, x)]
     with routing_calls(model) as calls:
         traces = model.trace(x)
     if not traces or len(calls) != len(traces):
@@ -93,6 +114,14 @@ def trace_layers(model: CapsuleModel, x: Tensor) -> list[Layer]:
 def samples_per_batch(layers: list[Layer], values: int = 2**23) -> int:
     """How many samples have about this many numbers in their votes."""
     return max(1, values // sum(math.prod(layer.votes.shape[1:]) for layer in layers))
+
+
+def _cell_layer(model: VotingPose, x: Tensor) -> CellLayer:
+    cells, votes, couplings, parents = opened = model.class_votes(x)
+    masses, routed = cells.activations, couplings[-model.options.iterations :].unsqueeze(2)
+    evidence = masses[:, None, :, None, None].expand(-1, -1, -1, model.num_classes, -1)
+    children, call = torch.arange(masses.shape[1], device=x.device).unsqueeze(0), LayerCall(model.routing, (), {})
+    return CellLayer(votes.unsqueeze(1), evidence, routed, children, masses, parents[-1], call, cells, opened)
 
 
 def _layer(trace: Trace, call: LayerCall) -> Layer:

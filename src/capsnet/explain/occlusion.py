@@ -14,6 +14,8 @@ from torch import Tensor
 from capsnet.data.store import Array
 from capsnet.data.targets.boxes import ANGLE, LABEL, SCORE, SIDES
 from capsnet.models import CapsuleModel, Detector
+from capsnet.models.pose import VotingPose
+from capsnet.nn.geometric.poses import Placed
 from capsnet.sentences import from_code_points, to_code_points
 from capsnet.tasks.classification.symmetry import outputs_of
 from capsnet.tasks.detection.tiles import find_objects
@@ -25,6 +27,8 @@ _CELLS_ON_AN_OBJECT, _PERIOD = 4, 8
 
 def occlusion_map(model: CapsuleModel, x: Tensor, multi_label: bool) -> tuple[Tensor, int]:
     """For one input (1, C, *size), how much of its lead the winner loses when each cell is covered; and the winner."""
+    if isinstance(model, VotingPose):
+        x = _reduced(model, x)
     size, window = x.shape[2:], _WINDOWS[x.ndim - 2]
     grid = [min(side, _CELLS[len(size)]) for side in size]
     windows = torch.zeros(math.prod(grid), *grid)
@@ -38,6 +42,15 @@ def occlusion_map(model: CapsuleModel, x: Tensor, multi_label: bool) -> tuple[Te
     lengths = torch.cat([outputs_of(model, batch).lengths for batch in (x, *covered)])
     losses, winner = _lost_lead(lengths, multi_label)
     return torch.tensordot(losses, windows, 1) / windows.sum(0), winner
+
+
+def _reduced(model: VotingPose, x: Tensor) -> Tensor:
+    """A large image takes long to search so often, and is halved for as long as its best object stays large enough."""
+    output = outputs_of(model, x)
+    log_scale = Placed.from_capsules(output.poses[0, output.lengths.argmax()]).poses[4]
+    halvings = max(0, round(float(log_scale) / math.log(2)))
+    size = [math.ceil(side / 2**halvings) for side in x.shape[2:]]
+    return torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
 
 
 def word_weights(model: CapsuleModel, x: Tensor, multi_label: bool) -> tuple[list[str], Tensor, int]:

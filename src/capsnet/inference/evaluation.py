@@ -13,6 +13,7 @@ from capsnet.errors import CapsnetError, unknown_name
 from capsnet.files import PathLike
 from capsnet.inference.predictor import Ensemble, Predictor, as_one, load
 from capsnet.tasks.base import Scores, full_scores
+from capsnet.tasks.classification.finding import for_finding
 from capsnet.tasks.forward import Progress, reading_options
 from capsnet.tasks.registry import get_task
 
@@ -24,6 +25,7 @@ def evaluate(
     data: Any,
     *,
     split: str | None = None,
+    upright: bool = False,
     progress: Progress | None = None,
     **reading: object,
 ) -> Scores:
@@ -33,6 +35,7 @@ def evaluate(
         run: A predictor, an ensemble, or what `capsnet.load` takes.
         data: Labelled data, as for `train`. Its classes are matched by name.
         split: Score "train", "val", "test" or "all" instead. `seen_in_training` and `warnings` say what was seen.
+        upright: For a pose model: no object is turned.
         progress: It is called with a label, the amount done and the total.
         **reading: How to read the files: the fields of `capsnet.data.DataOptions` that `capsnet predict` takes.
 
@@ -47,7 +50,7 @@ def evaluate(
         if member.preprocessing not in read:
             read[member.preprocessing] = _chosen(read_labelled(data, member, reading, progress), split)
     name, samples = next(iter(read.values()))
-    views = [(member, read[member.preprocessing][1]) for member in predictor.members]
+    views = [(for_finding(one, upright=upright), read[one.preprocessing][1]) for one in predictor.members]
     seen = np.any([np.isin(view.fingerprints, prints) for member, view in views for prints in _seen(member)], axis=0)
 
     rows, warnings = np.arange(len(samples)), list(samples.warnings)

@@ -85,12 +85,13 @@ def export_onnx(run: Predictor | PathLike, path: PathLike) -> float:
     for key, value in about.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     content = graph.SerializeToString()
-    difference = _largest_difference(
-        deployed, onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    )
-    largest = float(next(iter(outputs.values())).abs().max())
+    differences = _differences(deployed, onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]))
+    sizes = torch.stack([values.abs().max().float() for values in outputs.values()])
+    sizes = sizes.clamp(min=sizes[0])
+    # Further outputs in units of their own, such as degrees, count as shares of their size.
+    difference = float((differences * sizes[0].clamp(min=1) / sizes.clamp(min=1)).max())
     # Small outputs must not make the check easy, nor large ones, such as pixels, impossible.
-    if not difference <= _TOLERANCE * max(largest, min(1, 10 * largest + 1e-3)):
+    if not (differences <= _TOLERANCE * sizes.maximum((10 * sizes + 1e-3).clamp(max=1))).all():
         raise CapsnetError(
             f"In onnxruntime the model's outputs differ from PyTorch's by {difference:.1e}, so {path} was not written. "
             "Check any rule or module of your own for randomness, or for branches on a tensor's values."
@@ -100,13 +101,14 @@ def export_onnx(run: Predictor | PathLike, path: PathLike) -> float:
 
 
 @torch.no_grad()
-def _largest_difference(deployed: Deployed, session: Any) -> float:
+def _differences(deployed: Deployed, session: Any) -> Tensor:
+    """The largest in each output."""
     differences = [
         (torch.from_numpy(theirs) - ours).abs().max()
         for values in map(deployed.example, _CHECKED_BATCHES)
         for theirs, ours in zip(session.run(None, {"input": values.numpy()}), deployed(values).values(), strict=True)
     ]
-    return float(torch.stack(differences).max())
+    return torch.stack(differences).view(len(_CHECKED_BATCHES), -1).amax(0)
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def model_bytes(trained: TrainedModel) -> bytes:
         trained.error_threshold,
     )
     seen = {split: torch.from_numpy(prints.view(np.int64).copy()) for split, prints in trained.seen.items()}
-    tensors = container.under("model", trained.model.state_dict()) | container.under("seen", seen)
+    tensors = container.under("model", _stored_state(trained.model)) | container.under("seen", seen)
     return container.pack("model", msgspec.to_builtins(header), tensors)
 
 
@@ -90,7 +90,7 @@ def read_model(path: Path, backbone: torch.nn.Module | None = None) -> TrainedMo
     _check_header(header, task, preprocessing, path)
     weights = container.section("model", tensors)
     model = _network(header.model, task, weights, backbone, path)
-    model.load_state_dict(weights)
+    model.load_state_dict(model.state_dict() | weights)
     seen = container.section("seen", tensors)
     if any(prints.dtype != torch.int64 or prints.ndim != 1 for prints in seen.values()):
         raise container.damaged(path, "its record of the training samples is wrong")
@@ -168,8 +168,12 @@ def _built(architecture: Architecture, backbone: torch.nn.Module | None) -> Mode
         return architecture.create(backbone=backbone)
 
 
+def _stored_state(model: Model) -> dict[str, Tensor]:
+    return {name: value for name, value in model.state_dict().items() if name not in model.training_state}
+
+
 def _mismatch(model: Model, weights: Mapping[str, Tensor]) -> str | None:
-    needed = model.state_dict()
+    needed = _stored_state(model)
     for name in sorted(needed.keys() | weights.keys()):
         wanted, stored = (f"size {format_shape(t[name].shape)}" if name in t else "none" for t in (needed, weights))
         if wanted != stored:

@@ -47,6 +47,7 @@ class Predicts:
             invert: Swap dark and light, as for ink on paper given to a model that learnt from light ink on black.
             progress: It is called with a label, the amount done and the total.
             **reading: How to read the files: the fields of `capsnet.data.DataOptions` that `capsnet predict` takes.
+                A `pose` model also takes `min_score`, and `upright=True` if no object is turned.
 
         Returns:
             A classifier's `Prediction`. For other tasks, see `detect` and `segment`.
@@ -78,7 +79,7 @@ class Predictor(TrainedModel, Predicts):
             For each image or frame, `{"input", "objects"}`, as `capsnet predict --json` prints it.
         """
         task = get_task(self.task)
-        if "min_score" not in task.predict_options:
+        if not task.finds_objects(self.model):
             raise CapsnetError(f"This model is for the task {self.task}, and finds no objects. Use predict.")
         return list(task.records(self, self.predict(inputs, min_score=min_score, **options)))
 
@@ -208,7 +209,7 @@ def find_model_file(run: PathLike) -> Path:
 
 def task_options(task: Task, reading: dict[str, object], **named: object) -> dict[str, object]:
     """The options that were given for the task itself. Those among `reading` are taken out of it."""
-    named |= {name: reading.pop(name) for name in (*task.predict_options, "min_score") if name in reading}
+    named |= {name: reading.pop(name) for name in (*task.predict_options, "min_score", "upright") if name in reading}
     given = {name: value for name, value in named.items() if value is not None and value is not False}
     if foreign := given.keys() - set(task.predict_options):
         raise CapsnetError(f"--{min(foreign).replace('_', '-')} does not apply to the task {task.name}. Leave it out.")

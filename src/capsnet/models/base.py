@@ -50,6 +50,7 @@ class TrainingDefaults(NamedTuple):
         length: Multiplies the usual number of epochs.
         upright: The model learns poses from how its inputs lie, so the trainer must not move them.
         reconstruction_weight: In place of the 2017 paper's, scaled to the input's size.
+        least_epoch: The fewest samples in an epoch, for a model that makes a new scene of a sample each time.
     """
 
     optimizer: Literal["adam", "muon"] = "adam"
@@ -60,6 +61,7 @@ class TrainingDefaults(NamedTuple):
     length: float = 1.0
     upright: bool = False
     reconstruction_weight: float | None = None
+    least_epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Model(torch.nn.Module):
 
     Options: ClassVar[type[Any]] = NoOptions  # a frozen dataclass, which the model file stores
     free_options: ClassVar[tuple[str, ...]] = ()  # those that can change while the weights stay
+    training_state: ClassVar[tuple[str, ...]] = ()  # buffers that a checkpoint holds, and a model file does not
     recipe: TrainingDefaults = TrainingDefaults()
 
     name: str

@@ -265,6 +265,10 @@ class Task:
         outputs = self.outputs(trained.model, samples, inputs.progress)
         return Answers(self.answers(outputs, samples), samples.names, samples.warnings)
 
+    def finds_objects(self, model: Any) -> bool:
+        """Whether this model's records list "objects"."""
+        return "min_score" in self.predict_options
+
     def predict_in_parts(self, trained: TrainedModel, inputs: Inputs, **options: Any) -> Iterator[Any]:
         """The same for the command, which prints or writes each part before it asks for the next."""
         yield self.predict(trained, inputs, **options)

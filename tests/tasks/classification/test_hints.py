@@ -49,9 +49,9 @@ def test_inverting_also_clears_grey_paper_but_does_not_make_ink_of_its_grain(mni
     assert inverted(mnist.model, 1 - 0.04 * torch.rand(1, 1, 28, 28)).max() <= 0.04
 
 
-@pytest.mark.parametrize("name", ["small", "pose"])
-def test_only_a_model_of_ink_calls_anything_inverted(name):
-    model, ink = untrained((1, 28, 28), name).model, torch.tensor(DIGITS[:, None]) / 255
+@pytest.mark.parametrize(("name", "options"), [("small", {}), ("pose", {"frames": 8})])
+def test_only_a_model_of_ink_calls_anything_inverted(name, options):
+    model, ink = untrained((1, 28, 28), name, **options).model, torch.tensor(DIGITS[:, None]) / 255
     both = torch.stack([ink[0], 1 - ink[0]])
     assert looks_inverted(model, both).tolist() == [False, False]
     for data, expected in [(ink, [False, True]), (1 - ink, [True, False]), (torch.rand(9, 1, 28, 28) / 2, [False] * 2)]:

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from capsnet import Predictor, nn
+from capsnet import Predictor, create_model, nn
 from capsnet.data import Preprocessing
 from capsnet.data.dataset.inputs import read_inputs
 from capsnet.nn.geometric.poses import from_placements
@@ -18,8 +18,10 @@ def picture(height, width):
 
 def trained_on(source_shape, name="pose"):
     preprocessing = Preprocessing((1, 20, 20), high=255.0, depth="uint8", source_shape=source_shape)
+    framed = {"frames": 8} if name == "pose" else {}
+    model = create_model(name, input_shape=(1, 20, 20), num_classes=3, **tiny.NARROW[name] | framed)
     return TrainedModel(
-        model=tiny.narrow_model(name), classes=(0, 1, 2), task="single-label", preprocessing=preprocessing
+        model=model, classes=(0, 1, 2), task="single-label", preprocessing=preprocessing
     )
 
 

@@ -13,7 +13,7 @@ from capsnet.explain.example import Run, open_run, warn_about_inputs
 from capsnet.explain.layers import Layer, samples_per_batch, trace_layers
 from capsnet.explain.view import BLUE, UnavailableError, View
 from capsnet.models import CapsuleModel
-from capsnet.tasks.classification.search import search_for
+from capsnet.tasks.classification.finding import search_for
 from capsnet.tasks.forward import Inputs, batch_size
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from capsnet.explain.view import View, flat_picture, literal, show_sample
 from capsnet.formatting import counted
 from capsnet.inference.predictor import Predictor, task_options
 from capsnet.models import CapsuleModel, Detector, Segmenter
-from capsnet.tasks.classification.search import search_for
+from capsnet.tasks.classification.finding import search_for
 from capsnet.tasks.detection.prediction import detect_each
 from capsnet.tasks.detection.scale import as_tensor
 from capsnet.tasks.forward import Inputs

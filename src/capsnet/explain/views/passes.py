@@ -145,8 +145,8 @@ def passes_of(example: Example, rival: int | None = None) -> RoutingPasses:
     if isinstance(layer, GeometricLayer):
         size = example.x.shape[2:]
         votes, places = to_placements(votes, size), to_placements(layer.input.poses[0], size).cpu()
-        if not layer.call.layer.pooled:
-            passes, couplings = (0, *passes), torch.cat([layer.evidence[0, ..., 0], couplings])
+        if (before := layer.before_routing()) is not None:
+            passes, couplings = (0, *passes), torch.cat([before.unsqueeze(0), couplings])
     parents = torch.cat([*map(layer.output_after, passes[:-1]), layer.output]).float().cpu()
     votes, couplings = votes.float().cpu(), couplings.float().cpu()
     return RoutingPasses(

@@ -9,7 +9,7 @@ from torch import Tensor
 from capsnet.explain.example import Example, Run, load_example
 from capsnet.explain.view import BLUE, ORANGE, PURPLE, YELLOW, UnavailableError, View, literal, show_sample, tint
 from capsnet.tasks.base import Label
-from capsnet.tasks.classification.out_of_distribution import is_blank, mean_squared_error, redraw
+from capsnet.tasks.classification.out_of_distribution import compared, is_blank, mean_squared_error
 from capsnet.tasks.classification.polarity import background_of
 from capsnet.tasks.classification.prediction import check_top
 from capsnet.tasks.classification.search import resized_capsules
@@ -80,15 +80,19 @@ def separation_of(example: Example, top: int | None) -> Separation:
     check_top(top, example.predictor.classes)
     example.require_decoder()
     chosen = example.answer(top, example.predictor.thresholds or [PRESENT] * len(example.lengths))[: len(_COLOURS)]
+    capsules = example.output.poses.expand(len(chosen), -1, -1)
+    if example.objects is not None and top is None and len(objects := example.objects[: len(_COLOURS)]) > 1:
+        chosen, capsules = [index for index, _ in objects], torch.stack([own for _, own in objects])
     if len(chosen) < 2:
         raise UnavailableError(
             "Fewer than two classes are present, so there is nothing to pull apart. "
             "To draw the two longest capsules all the same, pass --top 2."
         )
-    drawings = example.draw(example.output.poses.expand(len(chosen), -1, -1), chosen)
+    drawings = example.draw(capsules, chosen)
+    lengths = torch.linalg.vector_norm(capsules[range(len(chosen)), chosen], dim=-1).float().cpu()
     foreground = contrast(example.sample, example.sample) > _LEAST_CONTRAST
     owners = torch.where(foreground, contrast(drawings, example.sample).argmax(0), -1)
-    return Separation(example.sample, example.labels(chosen), example.lengths[chosen], drawings, owners)
+    return Separation(example.sample, example.labels(chosen), lengths, drawings, owners)
 
 
 def contrast(drawn: Tensor, sample: Tensor) -> Tensor:
@@ -148,8 +152,10 @@ def familiarity(run: Run, sample: Any, *, invert: bool = False, **reading: objec
 def familiarity_of(example: Example) -> Familiarity:
     example.require_decoder()
     x, output = example.fitted, example.output
-    if x.shape != example.x.shape:  # the threshold was set at the model's own size
+    if example.objects is not None:
+        x = example.x
+    elif x.shape != example.x.shape:  # the threshold was set at the model's own size
         output = output._replace(poses=resized_capsules(output.poses, example.x.shape[2:], x.shape[2:]))
-    drawn = redraw(example.model, x, output, example.predictor.thresholds)
+    x, drawn = compared(example.model, x, output, example.predictor.thresholds)
     error = float(mean_squared_error(x, drawn))
     return Familiarity(x[0].float().cpu(), drawn[0].float().cpu(), error, example.predictor.error_threshold)

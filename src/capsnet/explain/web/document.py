@@ -20,10 +20,12 @@ from capsnet.files import PathLike, user_path, write_atomically
 from capsnet.inference.predictor import Predictor, task_options
 from capsnet.models import CapsuleModel, Detector, Segmenter
 from capsnet.models.detection.voting import Voting
+from capsnet.models.pose import VotingPose
+from capsnet.tasks.classification.finding import for_finding, search_for
 from capsnet.tasks.classification.out_of_distribution import CAVEAT
 from capsnet.tasks.classification.polarity import inversion_warnings, looks_inverted
 from capsnet.tasks.classification.prediction import check_top
-from capsnet.tasks.classification.search import Search, search_for
+from capsnet.tasks.classification.search import Search
 from capsnet.tasks.forward import Inputs, Progress
 from capsnet.tasks.registry import get_task
 
@@ -72,6 +74,7 @@ def page(
     invert: bool = False,
     limit: int = 16,
     min_score: float | None = None,
+    upright: bool = False,
     progress: Progress | None = None,
     **reading: object,
 ) -> Page:
@@ -83,7 +86,8 @@ def page(
         top: Take this many classes to be present, and draw each by itself.
         invert: Swap dark and light first.
         limit: The most inputs to show.
-        min_score: For a detector, the score from which an object counts.
+        min_score: For a detector or a pose model, the score from which an object counts.
+        upright: For a pose model: no object is turned.
         progress: It is called with a label, the amount done and the total.
         **reading: How to read the files: the fields of `capsnet.data.DataOptions` that `capsnet predict` takes.
 
@@ -93,23 +97,31 @@ def page(
     predictor = open_run(run, (CapsuleModel, Detector, Segmenter))
     if not isinstance(limit, Integral) or limit < 1:
         raise CapsnetError(f"--limit is {limit!r}, but must be a whole number, 1 or more.")
-    task_options(get_task(predictor.task), {}, top=top, invert=invert, min_score=min_score)
+    task_options(get_task(predictor.task), {}, top=top, invert=invert, min_score=min_score, upright=upright)
+    if isinstance(predictor.model, CapsuleModel):
+        predictor = for_finding(predictor, min_score, upright)
     if isinstance(predictor.model, Voting):
         return Page(*detection_page(predictor, Inputs(inputs, reading, progress), limit, min_score))
     if not isinstance(predictor.model, CapsuleModel) or predictor.preprocessing.kind == "sentence":
         return Page(*heat_page(predictor, Inputs(inputs, reading, progress), limit, min_score))
     check_top(top, predictor.classes)
     search = search_for(predictor, Inputs(inputs, reading, progress), invert)
-    return _classifier_page(predictor, search, top, invert, limit, progress)
+    return _classifier_page(predictor, search, top, invert, limit, min_score, progress)
 
 
 def _classifier_page(
-    predictor: Predictor, search: Search, top: int | None, invert: bool, limit: int, progress: Progress | None
+    predictor: Predictor,
+    search: Search,
+    top: int | None,
+    invert: bool,
+    limit: int,
+    min_score: float | None,
+    progress: Progress | None,
 ) -> Page:
     model, samples, decoder = predictor.model, search.samples, pack_decoder(predictor.model)
     count = min(limit, len(samples))
     inputs, inverted = [], []
-    for done, example in enumerate(islice(examples_in(predictor, search), count), 1):
+    for done, example in enumerate(islice(examples_in(predictor, search, min_score), count), 1):
         inverted.append(looks_inverted(model, example.x))
         notes = inversion_warnings(model, [example.name], inverted[-1], invert)
         inputs.append(sections_of(example, top, frames=decoder is None) | {"notes": notes})
@@ -131,6 +143,7 @@ def _classifier_page(
         caveat=CAVEAT,
         size=model.input_shape[1:],
         placed=model.geometric,
+        finds=isinstance(model, VotingPose),
         data={"decoder": decoder, "inputs": inputs},
     )
     return Page(content, names, [*left_out, *inversion_warnings(model, names, torch.cat(inverted), invert)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from scipy.ndimage import gaussian_filter
+from torch import Tensor
 
 from capsnet.explain.example import Example
 from capsnet.explain.occlusion import occlusion_map
@@ -16,7 +17,6 @@ from capsnet.explain.views.reconstructions import PRESENT, contrast, familiarity
 from capsnet.explain.views.tree import strongest_edges, tree_of
 from capsnet.explain.web.packing import pack, rounded
 from capsnet.formatting import printable
-from capsnet.nn.geometric.poses import Placed, to_placements
 
 Section = dict[str, Any]
 
@@ -33,7 +33,11 @@ _BLUR = 1 / 36  # the blur of the regions, as a share of each side
 def sections_of(example: Example, top: int | None, *, frames: bool) -> Section:
     """`frames` adds drawings for the pose sliders, for a page that cannot run the decoder itself."""
     answer, present = (example.answer(count, example.predictor.thresholds) for count in (top, None))
-    rival = next((index for index in example.ranking if index not in answer), None)
+    named = [(index, example.output.poses[0]) for index in answer]
+    unsure = example.predictor.thresholds is None and bool(example.lengths.max() < PRESENT)
+    if example.objects is not None and top is None and example.predictor.thresholds is None:
+        named, unsure = example.objects or named, not example.objects
+    rival = next((index for index in example.ranking if index not in dict(named)), None)
     views: dict[str, Callable[[Example], Section]] = {
         "heat": _heat,
         "tree": _tree,
@@ -47,9 +51,9 @@ def sections_of(example: Example, top: int | None, *, frames: bool) -> Section:
         "size": example.x.shape[2:],
         "side": min(example.model.input_shape[1:]),
         "sample": pack(example.sample.unsqueeze(0), _INPUT),
-        "answer": [_class(example, index) | _angle(example, index) for index in answer],
+        "answer": [_object(example, index, capsules[index]) for index, capsules in named],
         "asked": answer != present,
-        "unsure": example.predictor.thresholds is None and bool(example.lengths.max() < PRESENT),
+        "unsure": unsure,
         "next": None if rival is None else _class(example, rival),
     }
     for name, view in views.items():
@@ -94,6 +98,8 @@ def _routing(example: Example, rival: int | None) -> Section:
     def candidate(index: int) -> Section:
         votes, couplings, sums = passes._projected_votes(index) if passes.places is None else passes._arrows(index)
         about = {"name": _class(example, index)["name"], "lengths": rounded(passes.lengths[:, index], 6)}
+        if passes.places is not None:
+            about["scales"] = [round(example.placement(whole)[3], 4) for whole in passes.parents[:, index]]
         return about | {"votes": rounded(votes), "couplings": rounded(couplings), "sums": rounded(sums)}
 
     return {
@@ -128,7 +134,10 @@ def _objects(example: Example, top: int | None) -> Section:
     tinted = view.input.ndim > 2 and len(view.input) != 3  # signals and colour images are shown as they are
     drawings = contrast(view.drawings, view.input).unsqueeze(1) if tinted else view.drawings
     return {
-        "classes": [_class(example, example.predictor.classes.index(label)) for label in view.labels],
+        "classes": [
+            {"name": printable(label), "length": round(float(length), 6)}
+            for label, length in zip(view.labels, view.lengths, strict=True)
+        ],
         "drawings": pack(drawings, _OBJECTS // 2),
         "masks": pack(view._masks().unsqueeze(1), _OBJECTS // 2),
     }
@@ -149,8 +158,8 @@ def _class(example: Example, index: int) -> Section:
     return {"name": printable(example.predictor.classes[index]), "length": round(float(example.lengths[index]), 6)}
 
 
-def _angle(example: Example, index: int) -> Section:
+def _object(example: Example, index: int, capsule: Tensor) -> Section:
     if not example.model.geometric:
-        return {}
-    poses = Placed.from_capsules(example.output.poses[:, index].float().cpu()).poses
-    return {"angle": round(float(to_placements(poses, example.x.shape[2:])[0, 0]))}
+        return _class(example, index)
+    angle, _, _, scale = example.placement(capsule)
+    return _class(example, index) | {"length": round(float(capsule.norm()), 6), "angle": round(angle), "scale": scale}

@@ -1,51 +1,44 @@
-"""The pose model: a part detector in turned frames, under one or two layers of pose capsules."""
+"""What the two designs of the pose model share, and the choice between them."""
 
 import math
 from numbers import Real
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from capsnet.errors import CapsnetError
-from capsnet.models.base import Batch, TrainingDefaults
 from capsnet.models.classifier import CapsuleModel
 from capsnet.models.pose import scenes
-from capsnet.models.pose.losses import route_with_loss, scale_slope_loss
 from capsnet.models.pose.options import PoseOptions, resolve
-from capsnet.nn.checks import multi_hot
-from capsnet.nn.geometric.capsules import PoseCapsules
 from capsnet.nn.geometric.decoder import PoseDecoder
-from capsnet.nn.geometric.detector import PartDetector
-from capsnet.nn.geometric.poses import POSE_DIM, Placed, compose, from_placements, make_poses, place_at, to_placements
-from capsnet.nn.losses import squared_error
-
-_SHIFT, _LOG_ZOOM, _FRAGMENTS = 0.11, 0.33, 3
-_FAR = 2.0
-_MARGIN = 1.1  # the window's side over the image's
-_PART_CODE = 4.0  # the size of the one-hot code that tells which part a capsule is
+from capsnet.nn.geometric.poses import Placed, make_poses, to_placements
 
 
 class Pose(CapsuleModel):
-    """Recognises an object however it is turned, and gives its angle, position and scale. Images only."""
+    """Finds objects at any turn and size, on any ground, and gives each one's angle, position and scale. Images only.
+
+    Making one gives a `VotingPose`, or a `FramedPose` if the options describe a detector of parts.
+    """
 
     Options = PoseOptions
     geometric = True
-    recipe = TrainingDefaults(optimizer="muon", learning_rate=7e-3, batch_size=64, augmentation={}, upright=True)
+    free_options = ("multi_label", "upright", "looks", "objects", "grounds", "replay", "distortion")
 
     decoder: PoseDecoder | None
 
+    def __new__(cls, input_shape: Any = None, num_classes: Any = None, options: Any = None, *_: Any, **__: Any) -> Self:
+        from capsnet.models import pose  # which imports this module
+
+        design: Any = cls if cls is not Pose else pose.FramedPose if options.is_framed else pose.VotingPose
+        return super().__new__(design)
+
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: PoseOptions, backend: str) -> None:
         super().__init__(input_shape, num_classes, resolve(options, input_shape), backend)
-        resolved, content = self.options, options.class_dim - POSE_DIM
-        self.detector = PartDetector(input_shape[0], resolved.stages, frames=resolved.frames)
-        rule = {"tolerance": resolved.tolerance, "iterations": resolved.iterations}
-        rule["pooled"] = resolved.routing == "uniform"
-        self.parts = PoseCapsules(self.detector.out_dim, options.parts, content, **rule) if options.parts else None
-        in_dim = content + options.parts if options.parts else self.detector.out_dim
-        self.classes = PoseCapsules(in_dim, num_classes, content, **rule)
-        if options.decoder:
-            self.decoder = PoseDecoder(num_classes, options.class_dim, input_shape, hidden=options.decoder_widths)
+
+    @classmethod
+    def options_for_labels(cls, multi_label: bool) -> dict[str, object]:
+        return {"multi_label": multi_label}
 
     @torch.no_grad()
     def standardise_like(self, x: Tensor) -> None:
@@ -55,27 +48,14 @@ class Pose(CapsuleModel):
         if self.decoder is not None:
             self.decoder.background.copy_(self.input_mean)
 
-    def children_of(self, x: Tensor) -> Placed:
-        """The detector's children in standardised images."""
-        return self.detector(x, self._window(x.shape[2], x.shape[3]))
-
-    def encode(self, x: Tensor) -> Tensor:
-        children = self.children_of(x)
-        if self.parts is not None:
-            children = _with_part_codes(self.parts(children))
-        return self.classes(children).capsules()
-
     def locate(self, x: Tensor) -> dict[str, Tensor]:
         """Each class's "angle", "x", "y", "scale" and "length", (B, J), in images of any size."""
         output = self(x)
-        return _by_name(Placed.from_capsules(output.poses).poses, x) | {"length": output.lengths}
+        return by_name(Placed.from_capsules(output.poses).poses, x) | {"length": output.lengths}
 
     def locate_parts(self, x: Tensor) -> dict[str, Tensor]:
         """As `locate`, for the middle layer: (B, parts)."""
-        if self.parts is None:
-            raise CapsnetError("This model has no middle layer. Train one with --model-options.parts.")
-        parts = self.parts(self.children_of(self.standardised(x)))
-        return _by_name(parts.poses, x) | {"length": parts.activations}
+        raise CapsnetError("This model has no middle layer. Train one with --model-options.parts.")
 
     def draw(
         self,
@@ -110,54 +90,12 @@ class Pose(CapsuleModel):
         chosen = output.lengths.argmax(1) if classes is None else classes
         return self.decode(objects._replace(poses=poses).capsules(), chosen, x.shape[2:])
 
-    def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
-        """Each image is taken to be upright, and is seen from one random view, so its pose in that view is known.
-
-        A view and its quarter turns are four of the frames, and those of all views make up the whole circle.
-        """
-        pictures, (_, height, width) = self.standardised(batch.x), self.input_shape
-        window = self._window(height, width)
-        ranges = map(scenes.about_zero, (_SHIFT * width, _SHIFT * height, math.pi / 4, _LOG_ZOOM))
-        truth = scenes.random_poses(pictures, *ranges)  # type: ignore[arg-type]
-        truth[::4, :2] *= _FAR  # so that the children far from an object learn too
-        view = place_at(pictures, truth, window)
-        cluttered = (torch.rand(len(view)) < self.options.clutter).nonzero().flatten()
-        if len(cluttered):
-            view[cluttered] = scenes.with_clutter(view[cluttered], pictures, _FRAGMENTS)
-
-        children, loss = self.detector.detect(scenes.with_random_blur_and_contrast(view)), view.new_zeros(())
-        if self.parts is not None:
-            wanted = compose(truth[:, None], self._known_parts(batch))
-            routed, loss = route_with_loss(self.parts, children, wanted, aligned=True)
-            children = _with_part_codes(routed.parents)
-        present = multi_hot(batch.target, view.new_empty(len(view), self.num_classes)).bool()
-        wanted = truth[:, None].where(present[..., None], math.nan)
-        routed, class_loss = route_with_loss(self.classes, children, wanted, aligned=self.parts is None)
-        # Early on every scale is a guess, and unbiasing it would only add noise.
-        loss = loss + class_loss + batch.progress * scale_slope_loss(routed.parents, wanted)
-        if batch.target.ndim == 1:
-            loss = loss + functional.cross_entropy(routed.logits, batch.target)
-        if self.decoder is not None:
-            objects = routed.parents._replace(poses=routed.parents.poses.detach())
-            clean = place_at(batch.clean - self.input_mean, truth, window) + self.input_mean
-            loss = loss + reconstruction_weight * squared_error(self.decoder.draw(objects, batch.target, window), clean)
-        return loss
-
-    def _known_parts(self, batch: Batch) -> Tensor:
-        known = batch.annotations.get("parts")
-        if known is None or known.shape[1] != self.options.parts:
-            found = "none" if known is None else known.shape[1]
-            raise CapsnetError(
-                f"A middle layer of {self.options.parts} parts learns from their known places, and this data has "
-                f"{found}. Train on faces with --model-options.parts 4, or leave the option out."
+    def _add_decoder(self) -> None:
+        options = self.options
+        if options.decoder:
+            self.decoder = PoseDecoder(
+                self.num_classes, options.class_dim, self.input_shape, hidden=options.decoder_widths
             )
-        return from_placements(known.to(batch.x), self.input_shape[1:])
-
-    def _window(self, height: int, width: int) -> tuple[int, int]:
-        """Room in every view for an object of the training size, wherever it lies wholly inside the image."""
-        _, own_height, own_width = self.input_shape
-        spare = (max(0, height - own_height), max(0, width - own_width))
-        return self.detector.window_for(*spare, margin=_MARGIN * max(own_height, own_width))
 
     def _check_input(self, x: Tensor) -> None:
         """Any height and width will do."""
@@ -166,12 +104,5 @@ class Pose(CapsuleModel):
         super()._check_input(x)
 
 
-def _with_part_codes(parts: Placed) -> Placed:
-    """The parts, with which part each is added to its content, so that each can vote in its own way."""
-    batch, count, _ = parts.content.shape
-    identity = _PART_CODE * torch.eye(count, dtype=parts.content.dtype, device=parts.content.device)
-    return parts._replace(content=torch.cat([parts.content, identity.expand(batch, -1, -1)], -1))
-
-
-def _by_name(poses: Tensor, x: Tensor) -> dict[str, Tensor]:
+def by_name(poses: Tensor, x: Tensor) -> dict[str, Tensor]:
     return dict(zip(("angle", "x", "y", "scale"), to_placements(poses, x.shape[2:]).unbind(-1), strict=True))

@@ -105,15 +105,25 @@ class CellRouting(torch.nn.Module):
 
     def forward(self, said: CellVotes, least: float) -> Wholes:
         """The objects whose support may reach `least`. Images with fewer than others are padded with weaker ones."""
-        poses, support = self._starts(said, least)
+        return self.passes(said, least)[0][-1]
+
+    def passes(self, said: CellVotes, least: float, most: int | None = None) -> tuple[list[Wholes], Tensor]:
+        """Up to `most` of those before routing and after each pass, and whether each (B, K) is more than padding."""
+        poses, support = self._starts(said, least, most)
+        wanted = (support >= least) | (torch.arange(support.shape[1], device=support.device) == 0)
         if not self.iterations:
-            return Wholes(poses, self._cell_of(poses[..., 0], poses[..., 1], said.grid)[..., None], support[..., None])
+            cells = self._cell_of(poses[..., 0], poses[..., 1], said.grid)
+            return [Wholes(poses, cells[..., None], support[..., None])], wanted
         cells, votes, masses = self._windows(said, poses)
+        passes = [Wholes(poses, cells, masses)]
         for _ in range(self.iterations):
             agreed = agreement(squared_distance(votes, poses, tolerances_at(poses, self.symmetry)))
-            couplings = masses * agreed * _won(agreed * support.unsqueeze(-1), cells, said)
+            couplings = masses * agreed
+            if most != 1:
+                couplings = couplings * _won(agreed * support.unsqueeze(-1), cells, said)
             poses, support = mean_pose(votes, couplings), couplings.sum(-1)
-        return Wholes(poses, cells, couplings)
+            passes.append(Wholes(poses, cells, couplings))
+        return passes, wanted
 
     def compete(self, said: CellVotes, poses: Tensor, strengths: Tensor) -> Wholes:
         """Share the cells out between objects whose poses are settled. Of two at one pose, the weaker gets none."""
@@ -121,7 +131,7 @@ class CellRouting(torch.nn.Module):
         agreed = agreement(squared_distance(votes, poses, tolerances_at(poses, self.symmetry, 0.2)))
         return Wholes(poses, cells, masses * agreed * _won(agreed.sqrt() * strengths.unsqueeze(-1), cells, said))
 
-    def _starts(self, said: CellVotes, least: float) -> tuple[Tensor, Tensor]:
+    def _starts(self, said: CellVotes, least: float, most: int | None) -> tuple[Tensor, Tensor]:
         """The peaks of a Hough transform, each with the strongest vote that fell in it, and its height."""
         votes, shares = said.votes, said.logits.sigmoid()
         landed, empty = self._cell_of(votes[:, 0], votes[:, 1], said.grid), torch.zeros_like(shares)
@@ -133,10 +143,12 @@ class CellRouting(torch.nn.Module):
         is_peak = heights == functional.max_pool2d(heights, 3, 1, 1)
         if self.iterations:  # an object's votes may fall on both sides of a cell's edge
             heights = heights / 2 + 4.5 * functional.avg_pool2d(heights, 3, 1, 1)
-        support, peaks = (heights * is_peak).flatten(1).topk(shares.shape[1] // _CELLS_FOR_AN_OBJECT + 1)
-        ranks = torch.arange(peaks.shape[1], device=peaks.device)
-        kept = ((support.amax(0) >= least) | (ranks == 0)).nonzero().squeeze(1)
-        torch._check(kept.shape[0] >= 1)  # an export cannot tell
+        count = shares.shape[1] // _CELLS_FOR_AN_OBJECT + 1
+        support, peaks = (heights * is_peak).flatten(1).topk(count if most is None else min(count, most))
+        kept = torch.arange(peaks.shape[1], device=peaks.device)
+        if most != 1:
+            kept = ((support.amax(0) >= least) | (kept == 0)).nonzero().squeeze(1)
+            torch._check(kept.shape[0] >= 1)  # an export cannot tell
         chosen = voters.gather(1, peaks.index_select(1, kept))
         return _unit(votes.gather(2, chosen.unsqueeze(1).expand(-1, 5, -1))).mT, support.index_select(1, kept)
 

@@ -50,7 +50,11 @@ class PoseDecoder(torch.nn.Module):
     def draw(self, objects: Placed, chosen: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         size = size or self.size
         rows, classes = multi_hot(chosen, objects.content).nonzero(as_tuple=True)
-        content = torch.nn.functional.pad(objects.content[rows], (0, 1), value=1.0)  # the 1 tells the class
-        drawn = place_at(self.upright(content, classes) - self.background, objects.poses[rows, classes], size)
+        upright = self.draw_upright(objects.content[rows], classes)
+        drawn = place_at(upright - self.background, objects.poses[rows, classes], size)
         canvas = drawn.new_zeros(len(chosen), len(self.background), *size).index_add(0, rows, drawn)
         return (canvas + self.background).clamp(0, 1)
+
+    def draw_upright(self, content: Tensor, chosen: Tensor) -> Tensor:
+        """Draw the `chosen` of each sample's content (B, J, D) as the training images lie."""
+        return self.upright(torch.nn.functional.pad(content, (0, 1), value=1.0), chosen)  # the 1 tells the class

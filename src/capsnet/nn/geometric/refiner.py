@@ -1,5 +1,6 @@
 """A second look at each object in its own frame, where it always has the same place, direction and size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,15 +22,21 @@ class Refined(NamedTuple):
     votes: Tensor  # (B, K, 5, parts)
 
 
-def views_from(pictures: Tensor, frames: Tensor, size: tuple[int, int], unit: int) -> Tensor:
-    """Windows (B, K, C, *size) on each image at its frames (B, K, 5). A frame's scale spans `unit` window pixels."""
+def views_from(
+    pictures: Tensor, frames: Tensor, size: tuple[int, int], unit: float, extent: Sequence[int] | None = None
+) -> Tensor:
+    """Windows (B, K, C, *size) on each image at its frames (B, K, 5). A frame's scale spans `unit` window pixels.
+
+    `extent` is the images' height and width in the frames' pixels, if they have been resized since.
+    """
+    height, width = extent or pictures.shape[2:]
     x, y, cos, sin, log_scale = frames.unbind(-1)
     across, up = log_scale.exp() / unit * cos, log_scale.exp() / unit * sin
     right, down = torch.broadcast_tensors(*centres(size, 1, frames))
-    points = torch.stack([right, down, torch.ones_like(right)], -1).flatten(0, 1)
-    to_x = torch.stack([across, up, x], -1) * (2 / pictures.shape[3])
-    to_y = torch.stack([-up, across, y], -1) * (2 / pictures.shape[2])
-    views = functional.grid_sample(pictures, points @ torch.stack([to_x, to_y], -1), align_corners=False)
+    points = torch.stack([right, down, torch.ones_like(right)]).flatten(1)
+    to_x = torch.stack([across, up, x], -1) * (2 / width)
+    to_y = torch.stack([-up, across, y], -1) * (2 / height)
+    views = functional.grid_sample(pictures, (torch.stack([to_x, to_y], -2) @ points).mT, align_corners=False)
     return views.transpose(1, 2).unflatten(3, size)
 
 
@@ -44,6 +51,8 @@ class PoseRefiner(torch.nn.Module):
         unit: How many of its pixels the object spans.
         pooled: A control, in which every vote counts whether it agrees or not.
     """
+
+    tolerances: Tensor
 
     def __init__(
         self, in_channels: int, width: int, values: int, window: tuple[int, int], unit: int, *, pooled: bool = False
@@ -60,16 +69,20 @@ class PoseRefiner(torch.nn.Module):
         parts = window[0] * window[1] // COARSEST**2
         self.weight = torch.nn.Parameter(0.02 * torch.randn(parts, 4 * width, POSE_DIM + values))
         self.bias = torch.nn.Parameter(torch.zeros(POSE_DIM + values, parts))
+        self.register_buffer("tolerances", torch.tensor(_TOLERANCES), persistent=False)
 
     def forward(self, pictures: Tensor, frames: Tensor) -> Refined:
-        views = views_from(pictures, frames, self.window, self.unit).flatten(0, 1)
-        parts = self.layers(views.contiguous(memory_format=torch.channels_last)).flatten(2)
-        said = (parts.permute(2, 0, 1) @ self.weight).permute(1, 2, 0) + self.bias
-        said = said.unflatten(0, (frames.shape[0], -1))
+        return self.read(views_from(pictures, frames, self.window, self.unit))
+
+    def read(self, views: Tensor) -> Refined:
+        """The same for views (B, K, C, *window) that are already cut out."""
+        parts = self.layers(views.flatten(0, 1).contiguous(memory_format=torch.channels_last)).flatten(2)
+        said = (parts.permute(2, 0, 1).contiguous() @ self.weight).permute(1, 2, 0) + self.bias
+        said = said.unflatten(0, views.shape[:2])
         right, down, turn, log_scale, logits = said[:, :, :POSE_DIM].unbind(2)
         votes = make_poses(right / 8, down / 8, turn / 4, (log_scale / 8).clamp(-1, 1), dim=2)
         couplings = logits.softmax(-1)
         if not self.pooled:
-            distances = squared_distance(votes, mean_pose(votes, couplings), votes.new_tensor(_TOLERANCES))
+            distances = squared_distance(votes, mean_pose(votes, couplings), self.tolerances)
             couplings = couplings * agreement(distances).detach()
         return Refined(mean_pose(votes, couplings), said[:, :, POSE_DIM:].mean(-1), votes)

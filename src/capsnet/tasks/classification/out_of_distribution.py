@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capsnet.data.dataset.samples import Samples
 from capsnet.models import CapsuleModel
+from capsnet.models.pose import VotingPose
 from capsnet.nn import CapsuleOutput
 from capsnet.tasks.forward import input_batches
 
@@ -25,6 +26,16 @@ def present_classes(lengths: Tensor, thresholds: Sequence[float] | None) -> Tens
     if thresholds is None:
         return lengths.argmax(1, keepdim=True) == torch.arange(lengths.shape[1], device=lengths.device)
     return (lengths.cpu().double() >= torch.tensor(thresholds, dtype=torch.float64)).to(lengths.device)
+
+
+@torch.no_grad()
+def compared(
+    model: CapsuleModel, x: Tensor, output: CapsuleOutput, thresholds: Sequence[float] | None
+) -> tuple[Tensor, Tensor]:
+    """What is to be drawn, and the drawing. A model that finds objects on any ground draws only the best object."""
+    if isinstance(model, VotingPose):
+        return model.redrawn(x, output.poses)
+    return x, redraw(model, x, output, thresholds)
 
 
 @torch.no_grad()
@@ -66,6 +77,6 @@ def error_threshold(model: CapsuleModel, val: Samples, thresholds: Sequence[floa
     if model.decoder is None:
         return None
     chosen = val.subset(np.linspace(0, len(val) - 1, min(len(val), _MOST_SAMPLES)).astype(np.int64))
-    errors = [mean_squared_error(x, redraw(model, x, model(x), thresholds)) for x in input_batches(model, chosen)]
+    errors = [mean_squared_error(*compared(model, x, model(x), thresholds)) for x in input_batches(model, chosen)]
     threshold = float(torch.cat(errors).quantile(FAMILIAR_SHARE, interpolation="higher"))
     return threshold if math.isfinite(threshold) else None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from capsnet.formatting import some
 from capsnet.models import CapsuleModel
+from capsnet.models.pose import VotingPose
 
 # Values of only 0 and 1 have the variance mean × (1 − mean). Drawings reach over half of that, and photos do not.
 _LEAST_CONTRAST = 0.5
@@ -24,6 +25,8 @@ def background_of(x: Tensor) -> Tensor:
 
 def training_background(model: CapsuleModel) -> int | None:
     """0 if the model learnt from light ink on a dark background, 1 for dark on light, None for any other data."""
+    if isinstance(model, VotingPose):  # which reads ink of either tone, on any ground
+        return None
     # The pose model keeps its empty canvas in place of the mean, and a backbone keeps a deviation of 1.
     mean, variance = float(model.input_mean.mean()), float(model.input_deviation.square().mean())
     two_toned = _LEAST_CONTRAST * mean * (1 - mean) <= variance <= 0.251

@@ -12,14 +12,17 @@ from torch import Tensor
 from capsnet.data import Samples
 from capsnet.data.preprocess.augmentation import Augmentation
 from capsnet.data.targets.labels import MultiLabels, SingleLabels
+from capsnet.data.targets.transform import FIELDS
 from capsnet.errors import CapsnetError, unknown_name
 from capsnet.formatting import table_lines
-from capsnet.models import Batch, CapsuleModel
+from capsnet.models import Batch, CapsuleModel, TrainingDefaults
 from capsnet.models.backbone import OnBackbone
 from capsnet.models.classifier import OwnClassifier
+from capsnet.models.pose import VotingPose
 from capsnet.nn import CapsuleOutput, margin_loss
 from capsnet.nn.checks import multi_hot
-from capsnet.tasks.base import Curve, Scores, Task, TrainedModel
+from capsnet.nn.geometric.poses import Placed, to_placements
+from capsnet.tasks.base import Curve, Schedule, Scores, Task, TrainedModel
 from capsnet.tasks.bootstrap import Weighted
 from capsnet.tasks.classification import curves
 from capsnet.tasks.classification import prediction as predicting
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from capsnet.data import LabelledData
 
 _EPOCHS_THAT_MEMORISE = 15
+_SCENES_PER_ROOT_SAMPLE, _FEWEST_STEPS = 3300, 3000
 _UNEVEN = 1.5
 _TIED_SAMPLES = 2  # on a small split an early epoch often leads by that many through luck, and is the worse model
 _EXAMPLES = 12
@@ -46,7 +50,7 @@ class Classification(Task):
 
     model_type = CapsuleModel
     default_model = "small"
-    predict_options = ("top", "invert")
+    predict_options = ("top", "invert", "min_score", "upright")
     ensembles = True
     loss_curves: ClassVar[Mapping[str, str]] = {
         "train_loss": "training, with reconstruction",
@@ -76,6 +80,15 @@ class Classification(Task):
 
     def difficulty(self, train: Samples) -> float:
         return super().difficulty(train) if _is_text(train) else difficulty_of(train)
+
+    def schedule(self, train: Samples, defaults: TrainingDefaults, difficulty: float) -> Schedule:
+        usual = super().schedule(train, defaults, difficulty)
+        if not defaults.least_epoch:
+            return usual
+        # Such a model cannot learn its samples by heart, so a small set needs no limit on its passes.
+        epoch_size, seen = max(len(train), defaults.least_epoch), _SCENES_PER_ROOT_SAMPLE * math.sqrt(len(train))
+        batch_size = min(defaults.batch_size, max(32, 2 ** int(math.log2(seen / _FEWEST_STEPS))))
+        return Schedule(epoch_size, max(2, round(seen / epoch_size)), batch_size)
 
     def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
         """Strong changes slow learning down, so they are for runs long enough to learn the samples by heart."""
@@ -132,6 +145,9 @@ class Classification(Task):
     def predict(self, trained: TrainedModel, inputs: Inputs, **options: Any) -> Prediction:
         return predicting.classify(trained, inputs, **options)
 
+    def finds_objects(self, model: Any) -> bool:
+        return isinstance(model, VotingPose)
+
     def combine(self, trained: TrainedModel, each: Sequence[Prediction], **options: Any) -> Prediction:
         scores = torch.stack([prediction.scores for prediction in each]).mean(0)
         labels = predicting.labels_of(trained, scores, options.get("top"))
@@ -156,7 +172,11 @@ class Classification(Task):
 
     def onnx_outputs(self, model: CapsuleModel, x: Tensor) -> dict[str, Tensor]:
         output = model(x)
-        return {"lengths": output.lengths, "poses": output.poses}
+        named = {"lengths": output.lengths, "poses": output.poses}
+        if model.geometric:
+            placements = to_placements(Placed.from_capsules(output.poses).poses, x.shape[2:])
+            named |= dict(zip(FIELDS, placements.unbind(-1), strict=True))
+        return named
 
     def for_export(self, model: CapsuleModel) -> None:
         if isinstance(model, OnBackbone) and model.options.tokens:

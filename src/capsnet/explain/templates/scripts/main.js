@@ -37,7 +37,12 @@ function holdingPlace(change) {
 
 function showInput(input, decode) {
   view.size = input.size;
-  const named = ({ name, length, angle }) => [bold(name), ` (${fixed(length)})`, ...turned(angle)];
+  const named = ({ name, length, angle, scale }) => [
+    bold(name),
+    ` (${fixed(length)})`,
+    ...turned(angle),
+    scale ? `, at scale ${scale.toFixed(2)}` : "",
+  ];
   const answer = input.answer.flatMap((one, index) => [index ? " and " : "", ...named(one)]);
   const longest = input.answer.length > 1 ? "Its highest scores are for " : "Its highest score is for ";
   byId("verdict").replaceChildren(

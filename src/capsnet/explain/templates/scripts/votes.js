@@ -41,9 +41,16 @@ function voteCloud({ pair }, { name, votes, couplings, sums }, heaviest) {
 }
 
 /** The pose model's votes, each an arrow from its part to where it puts the whole. A ring marks the whole. */
-function voteArrows(_, { name, lengths, votes, couplings, sums }, heaviest, input) {
+function voteArrows(_, { name, lengths, votes, couplings, sums, scales }, heaviest, input) {
   const [height, width] = view.size;
-  const unit = Math.max(height, width) / 28;
+  // On a large canvas the plot closes in on the whole, or its arrows would be one blob.
+  const [, centreX, centreY, size] = sums.at(-1);
+  const zoom = Math.max(1, Math.min(height, width) / (1.6 * input.side * size));
+  const corner = (centre, side) => Math.min(Math.max(centre - side / zoom / 2, 0), side - side / zoom);
+  const [left, top] = [corner(centreX, width), corner(centreY, height)];
+  const unit = Math.min(Math.max(height, width), 1.3 * input.side * size) / 28;
+  const picture = tile("The input", Math.round(448 * Math.min(zoom, 4))).show(input.sample[0], { dim: 0.33 });
+  picture.style.transform = `scale(${zoom}) translate(${(-100 * left) / width}%, ${(-100 * top) / height}%)`;
   const above = ([angle, x, y], reach) => [
     x - reach * Math.sin((angle * Math.PI) / 180),
     y - reach * Math.cos((angle * Math.PI) / 180),
@@ -61,11 +68,11 @@ function voteArrows(_, { name, lengths, votes, couplings, sums }, heaviest, inpu
   const plot = el(
     "div",
     { class: "over" },
-    tile("The input").show(input.sample[0], { dim: 0.33 }),
+    picture,
     shape(
       "svg",
       {
-        viewBox: `0 0 ${width} ${height}`,
+        viewBox: `${left} ${top} ${width / zoom} ${height / zoom}`,
         preserveAspectRatio: "none",
         role: "img",
         "aria-label": `The votes for ${name}`,
@@ -85,7 +92,7 @@ function voteArrows(_, { name, lengths, votes, couplings, sums }, heaviest, inpu
     ring.style.opacity = up.style.opacity = 0.2 + 0.7 * lengths[done];
     filled(ring, { cx, cy, r });
     up.setAttribute("d", arrow(above(sums[done], r), above(sums[done], r + 2.6 * unit), 1.2 * unit));
-    plot.caption.textContent = `Its strongest votes. The ring is the whole: turned ${signed(angle, 0)}°, at scale ${scale.toFixed(2)}.`;
+    plot.caption.textContent = `Its strongest votes. The ring is the whole: turned ${signed(angle, 0)}°, at scale ${scales[done].toFixed(2)}.`;
   };
   return plot;
 }

@@ -9,14 +9,14 @@ from capsnet import CapsnetError
 from capsnet.data.catalogue.generated import faces
 from capsnet.models.base import Batch
 from capsnet.models.pose import Pose
-from capsnet.models.pose import model as pose_model
-from capsnet.models.pose.losses import route_with_loss
+from capsnet.models.pose import framed as pose_model
+from capsnet.models.pose.framed_losses import route_with_loss
 from capsnet.models.pose.options import PoseOptions
 from capsnet.nn.geometric.poses import centres
 
 
 def create(shape=(1, 20, 20), **options):
-    return Pose(shape, 3, PoseOptions(**{"width": 2, "decoder_widths": (8,)} | options), "auto")
+    return Pose(shape, 3, PoseOptions(**{"width": 2, "frames": 8, "decoder_widths": (8,)} | options), "auto")
 
 
 def test_a_quarter_turn_turns_the_poses_and_keeps_the_lengths_before_any_training():

@@ -1,0 +1,103 @@
+"""Training images as objects that can be put on another ground, and what is not such an object."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsnet.models.pose.grounds import chance, uniform
+from capsnet.models.pose.options import Objects
+from capsnet.models.pose.views import rim, rim_of
+from capsnet.nn.geometric.poses import centres
+
+_ROUGHEST_CANVAS = 0.12  # a rim's usual distance from its median, over the object's contrast
+_MOST_COLOUR, _PALEST_CANVAS = 0.05, 0.2
+_OPAQUE = 0.15  # the distance from the canvas's tone at which an object hides all of the ground
+_LEAST_CHANGE = 0.3  # of an image's variance, for a scramble to be no longer the object
+
+
+def kind_of(x: Tensor) -> Objects:
+    """Ink is grey on plain black or white, cutouts are anything else on a plain canvas, and photos have none."""
+    canvas = rim_of(x)
+    contrast = (x - canvas).abs().amax((1, 2, 3)).clamp(min=1e-6)
+    if (_roughness(x, canvas).flatten() / contrast).median() > _ROUGHEST_CANVAS:
+        return "photos"
+    colour = (x.amax(1) - x.amin(1)).amax((1, 2)).quantile(0.9)
+    tones = canvas.mean(1).flatten()
+    is_extreme = min(tones.quantile(0.9), 1 - tones.quantile(0.1)) <= _PALEST_CANVAS
+    return "ink" if is_extreme and colour <= _MOST_COLOUR else "cutouts"
+
+
+def cut_out(x: Tensor, kind: Objects) -> tuple[Tensor, Tensor]:
+    """Layers (B, C + 1, H, W) of colour times opacity, and opacity; and the canvas (B, C, 1, 1) that was under each.
+
+    Ink is always made light on black.
+    """
+    canvas = rim_of(x)
+    if kind == "photos":
+        return functional.pad(x, (0, 0, 0, 0, 0, 1), value=1.0), canvas
+    if kind == "ink":
+        is_dark = canvas.mean(1, keepdim=True) > 0.5
+        x, canvas = torch.where(is_dark, 1 - x, x), torch.where(is_dark, 1 - canvas, canvas)
+    distance = (x - canvas).abs().amax(1, keepdim=True) - 2 * _roughness(x, canvas)
+    opacity = (distance / _OPAQUE).clamp(0, 1)
+    if kind == "ink":  # a pen's edge lets the ground through, and dark cloth does not
+        opacity = torch.where(chance(x, 0.7, 1, 1, 1), distance.clamp(0, 1), opacity)
+    return torch.cat([x - (1 - opacity) * canvas, opacity], 1), canvas
+
+
+def log_sides(layers: Tensor) -> Tensor:
+    """The logs (B, 2) of each upright object's width and height, over its image's longer side."""
+    height, width = layers.shape[2:]
+    x, y = centres((height, width), 1, layers)
+    weights = layers[:, -1] + 1e-6
+    variances = torch.stack([(weights * along.square()).sum((1, 2)) for along in (x, y)], 1)
+    return (4 * (variances / weights.sum((1, 2)).unsqueeze(1)).sqrt() / max(height, width)).clamp(0.2, 1.1).log()
+
+
+def scrambled(layers: Tensor) -> tuple[Tensor, Tensor]:
+    """Discs of each object trade places or turn where they are. Also gives whether that changed it enough, (B,)."""
+    height, width = layers.shape[2:]
+    x, y = centres((height, width), 1, layers)
+    places = torch.complex(*torch.broadcast_tensors(x, y))
+    detail = (layers - layers.mean((2, 3), keepdim=True)).square().sum(1)
+    changed = layers
+    for _ in range(2):
+        odds = (detail * (-((places.abs() / (0.3 * max(height, width))) ** 4)).exp()).flatten(1).unsqueeze(1)
+        ends = places.flatten()[(odds / odds.new_empty(len(layers), 2, height * width).exponential_()).argmax(2)]
+        stays, radius = chance(layers, 0.3, 1), uniform(layers, 0.13, 0.25, 1, 1) * max(height, width)
+        turns = torch.polar(torch.ones_like(ends.real), uniform(layers, 1, math.tau - 1, 2) * stays)
+        before = changed
+        for end, source, turn in zip(ends.T, torch.where(stays, ends, ends.flip(1)).T, turns.T, strict=True):
+            offsets = places - end[:, None, None]
+            taken = source[:, None, None] + turn[:, None, None] * offsets
+            grid = torch.stack([taken.real * (2 / width), taken.imag * (2 / height)], -1)
+            disc = functional.grid_sample(before, grid, padding_mode="border", align_corners=False)
+            changed = changed.lerp(disc, (5 * (1 - offsets.abs() / radius) + 0.5).clamp(0, 1).unsqueeze(1))
+    return changed, (changed - layers).square().sum((1, 2, 3)) > _LEAST_CHANGE * detail.sum((1, 2))
+
+
+def thinned(layers: Tensor) -> Tensor:
+    """Ink as a finer pen would have drawn it: the ridge of each stroke."""
+    smooth = (layers + 2 * functional.avg_pool2d(layers, 3, 1, 1)).clamp(min=0)
+    return (smooth / functional.max_pool2d(smooth, 3, 1, 1).clamp(min=1.0)) ** 6 * layers
+
+
+def feathered(layers: Tensor) -> Tensor:
+    """A photo that fades out towards an oval, so that its edges are not what a model learns."""
+    height, width = layers.shape[2:]
+    x, y = centres((height, width), 1, layers)
+    radii = torch.hypot(x * (2 / width), y * (2 / height))
+    return layers * ((uniform(layers, 0.95, 1.2, 1, 1, 1) - radii) * uniform(layers, 3, 12, 1, 1, 1)).clamp(0, 1)
+
+
+def fragments(layers: Tensor) -> Tensor:
+    """About a third of each object, in square pieces."""
+    kept = chance(layers, 0.3, 1, 4, 4).to(layers.dtype)
+    return layers * functional.interpolate(kept, layers.shape[2:])
+
+
+def _roughness(x: Tensor, canvas: Tensor) -> Tensor:
+    """The median distance of each rim from its canvas, (B, 1, 1, 1)."""
+    return rim(x - canvas).abs().amax(1).median(1).values.view(-1, 1, 1, 1)

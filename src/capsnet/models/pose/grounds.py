@@ -1,0 +1,89 @@
+"""Generated grounds, with the statistics of photographs: textured regions that hide one another, edges and lines.
+
+Occlusion and a power-law spectrum are what make images look natural (Lee, Mumford and Huang 2001).
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsnet.nn.geometric.poses import centres
+
+_COUNT, _SIDE, _LAYERS = 192, 128, 5
+
+
+def uniform(like: Tensor, low: float, high: float, *shape: int) -> Tensor:
+    """Random numbers (len(like), *shape), on the device of `like`."""
+    return like.new_empty(len(like), *shape).uniform_(low, high)
+
+
+def chance(like: Tensor, share: float, *shape: int) -> Tensor:
+    return uniform(like, 0, 1, *shape) < share
+
+
+def random_grounds(like: Tensor, zoom: float) -> Tensor:
+    """A ground in 0..1 for each of the images `like`, from nearly flat to harsh. `zoom` enlarges the textures."""
+    _, channels, height, width = like.shape
+    textures = _textures(like.device).to(like.dtype)
+    first, second = (_seen(textures, like, (height, width), zoom) for _ in range(2))
+    x, y = centres((height, width), 1, like)
+    shading = (uniform(like, -1, 1, 1, 1, 1) * x + uniform(like, -1, 1, 1, 1, 1) * y) * (0.3 / height)
+    strength = 0.02 + 0.36 * uniform(like, 0, 1, 1, 1, 1) ** 1.2
+    tones = (
+        uniform(like, 0.05, 0.62, 1, 1, 1) + shading + strength * (first + uniform(like, -0.6, 0.6, 1, 1, 1) * second)
+    )
+    if channels > 1:
+        tint, of_first, of_second = uniform(like, -1, 1, 3, channels, 1, 1).unbind(1)
+        tones = tones + uniform(like, 0, 0.4, 1, 1, 1) * (tint + 2 * strength * (of_first * first + of_second * second))
+    return tones.clamp(0, 1)
+
+
+def _seen(textures: Tensor, like: Tensor, size: tuple[int, int], zoom: float) -> Tensor:
+    """A window on a random texture at a random place, turn and size, with mean 0."""
+    chosen = textures[torch.randint(len(textures), (len(like),), device=like.device)]
+    x, y = centres(size, 1, like)
+    step = uniform(like, -1.5, 0.6, 1, 1).exp() * (2 / _SIDE / zoom)
+    turn, (right, down) = uniform(like, 0, math.tau, 1, 1), uniform(like, -0.6, 0.6, 2, 1, 1).unbind(1)
+    cos, sin = step * turn.cos(), step * turn.sin()
+    grid = torch.stack([right + cos * x + sin * y, down - sin * x + cos * y], -1)
+    seen = functional.grid_sample(chosen, grid, padding_mode="reflection", align_corners=False)
+    return (seen - seen.mean((2, 3), keepdim=True)) * (1 - 2 * chance(like, 0.5, 1, 1, 1).to(like.dtype))
+
+
+@cache
+def _textures(device: torch.device) -> Tensor:
+    """The same textures (N, 1, S, S) in every run, each with mean 0 and deviation 1."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(_COUNT, 1, 1, generator=generator)
+
+    def along_and_across(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        turn = drawn(0, math.pi)
+        return turn.cos() * x + turn.sin() * y, turn.cos() * y - turn.sin() * x
+
+    def noise(slope: Tensor) -> Tensor:
+        """Its amplitude falls as the frequency to the power of `slope`. Some are drawn out, as waves and grass are."""
+        along, across = along_and_across(torch.fft.rfftfreq(_SIDE), torch.fft.fftfreq(_SIDE).unsqueeze(1))
+        squares = (along * (2.6 * drawn(0, 1) ** 1.5).exp()).square() + across.square() + drawn(-5, -2.8).exp().square()
+        spectrum = torch.randn(squares.shape, generator=generator, dtype=torch.complex64)
+        return _standardised(torch.fft.irfft2(spectrum * (-slope / 2 * squares.log()).exp()))
+
+    textures = noise(drawn(0.7, 2.2))
+    for _ in range(_LAYERS):
+        outline, (along, across) = noise(drawn(1.3, 3.2)), along_and_across(*centres((_SIDE, _SIDE), 1, textures))
+        straight = across + drawn(-50, 50) + drawn(0, 2) ** 2 * outline + drawn(-0.1, 0.1) * along.abs()
+        ragged = (outline - drawn(-0.2, 1.6)) * drawn(5, 25)
+        depth = torch.where(drawn(0, 1) < 0.4, straight, ragged)  # about the pixels inside the region's edge
+        depth = torch.where(drawn(0, 1) < 0.35, drawn(-0.3, 1.8).exp() - depth.abs(), depth)  # a line along that edge
+        cover = (0.5 + depth * drawn(0.3, 1.2)).clamp(0, 1) * (drawn(0, 1) < 0.75)
+        textures = textures.lerp(drawn(-2.5, 2.5) + drawn(0, 1.1) ** 2 * noise(drawn(0.5, 2.0)), cover)
+    return _standardised(textures).unsqueeze(1).to(device)
+
+
+def _standardised(images: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(images, (1, 2), keepdim=True)
+    return (images - mean) / deviation

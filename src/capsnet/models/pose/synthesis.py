@@ -1,0 +1,190 @@
+"""Scenes made from a batch of upright, labelled images. The model made them, so it knows every pose in them.
+
+Nothing here reads a value back from the device, so a GPU never waits.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsnet.models.pose import cutouts
+from capsnet.models.pose.grounds import chance, random_grounds, uniform
+from capsnet.models.pose.options import PoseOptions
+from capsnet.nn.geometric.poses import centres, compose, invert, make_poses
+
+LOG_ZOOM = 0.48  # sizes within one level of the pyramid, an octave, with some overlap
+SCENE = 2  # a scene's side, in objects
+
+_LIGHTEST_GROUND = 0.55
+_THINNED, _SCRAMBLED, _MISSIZED = 5, 16, 24  # one scene in so many
+
+
+class Scenes(NamedTuple):
+    """Scene b holds image b's object first, and up to two neighbours. Those on grounds come before the plain ones."""
+
+    pictures: Tensor  # (B, C, S, S)
+    frames: Tensor  # (B, 3, 5), with the log of each object's size in pixels
+    sides: Tensor  # (B, 3, 2): the logs of its width and height, over its size
+    present: Tensor  # (B, 3): whether it is there, at a size that is to be found
+    whole: Tensor  # (B,): the first object is not scrambled
+    known: Tensor  # (B,): it is whole, or scrambled beyond doubt
+    on_grounds: int  # how many scenes
+
+
+def make_scenes(x: Tensor, target: Tensor, options: PoseOptions, unit: int) -> Scenes:
+    """Images (B, C, H, W) to scenes in which an image's longer side has about `unit` pixels."""
+    count, kind = len(x), options.objects or "cutouts"
+    busy, side = math.ceil(options.grounds * count), SCENE * unit
+    if max(x.shape[2:]) > unit:
+        size = [max(1, round(length * unit / max(x.shape[2:]))) for length in x.shape[2:]]
+        x = functional.interpolate(x, size, mode="bilinear", antialias=True)
+    layers, canvas = cutouts.cut_out(x, kind)
+    sides, shown = cutouts.log_sides(layers), layers.clone()
+    whole, known = _scramble_some(shown, target, kind)
+    frames, present = _main_frames(x, unit, busy)
+    if kind == "photos":
+        canvas = torch.where(chance(x, 0.5, 1, 1, 1), canvas, uniform(x, -0.4, 1.2, 1, 1, 1).clamp(0, 1))
+
+    if busy:
+        shown[:busy] = _restyled(shown[:busy], kind)
+    pictures, placed = canvas.expand(-1, -1, side, side).clone(), _placed(shown, frames, side, options.distortion)
+    frames, sides = frames.unsqueeze(1).repeat(1, 3, 1), sides.unsqueeze(1).repeat(1, 3, 1)
+    present = functional.pad(present.unsqueeze(1), (0, 2))
+    if busy:
+        grounds = random_grounds(pictures[:busy], options.detail or 1)
+        if kind == "ink":  # which must show against its ground, and is inverted with it
+            opacity = placed[:busy, -1:] + 1e-6
+            behind = (grounds * opacity).mean((1, 2, 3), keepdim=True) / opacity.mean((1, 2, 3), keepdim=True)
+            grounds = grounds * (_LIGHTEST_GROUND / behind).clamp(max=1)
+        else:
+            grounds = torch.where(chance(grounds, 0.5, 1, 1, 1), grounds, 1 - grounds)
+        pictures[:busy] = torch.where(chance(grounds, 0.88, 1, 1, 1), grounds, pictures[:busy])
+        for slot in (1, 2):
+            others = (torch.arange(busy, device=x.device) - slot) % count
+            sides[:busy, slot], other = sides[others, 0], _restyled(layers[others], kind)
+            frames[:busy, slot] = _beside(frames[:busy, 0], sides[:busy, 0], sides[:busy, slot], 3 - 2 * slot)
+            there = present[:busy, slot] = chance(other, 0.35) & present[:busy, 0]
+            strewn = chance(other, (options.clutter or 0) / 2) & ~there
+            other = torch.where(there.view(-1, 1, 1, 1), other, cutouts.fragments(other) * strewn.view(-1, 1, 1, 1))
+            at = frames[:busy, slot].clone()
+            at[:, :2] = at[:, :2].lerp(frames[:busy, 0, :2], 0.4 * strewn.unsqueeze(1).to(x.dtype))
+            pictures[:busy] = _over(pictures[:busy], _placed(other, at, side, 0))
+    pictures = _over(pictures, placed)
+    alone = present[:, 0] & ~present[:, 1:].any(1)
+    pictures = _photographed(_cropped(pictures, frames[:, 0], alone, canvas, busy), kind, busy)
+    return Scenes(pictures, frames, sides, present, whole, known, busy)
+
+
+def with_empty_scenes(scenes: Scenes, count: int, detail: int) -> Scenes:
+    """Add grounds with no object. Most end somewhere in view, as a photo does."""
+    if not count:
+        return scenes
+    like = scenes.pictures[:count]
+    grounds, side = random_grounds(like, detail), like.shape[-1]
+    x, y = centres((side, side), 1, like)
+    right, down = uniform(like, -0.3 * side, 0.3 * side, 2, 1, 1, 1).unbind(1)
+    reach = side * uniform(like, -1.7, 0.2, 1, 1, 1).exp()
+    fill = grounds.mean((2, 3), keepdim=True) + uniform(like, -0.1, 0.1, 1, 1, 1)
+    grounds = torch.where(((x - right).abs() < reach) & ((y - down).abs() < reach), grounds, fill)
+    empty = scenes._replace(pictures=_photographed(grounds, "ink", 0), present=torch.zeros_like(scenes.present))
+    return Scenes(
+        *(torch.cat([old, new[:count]]) for old, new in zip(scenes[:-1], empty, strict=False)), scenes.on_grounds
+    )
+
+
+def _scramble_some(layers: Tensor, target: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """In place. Photos of two classes are also blended, since a class that was never seen lies between the others."""
+    whole = torch.ones(len(layers), dtype=torch.bool, device=layers.device)
+    known, rows = whole.clone(), slice(_SCRAMBLED // 2 - 1, None, _SCRAMBLED)
+    if len(layers[rows]):
+        layers[rows], known[rows] = cutouts.scrambled(layers[rows])
+        whole[rows] = False
+    if kind == "photos" and target.ndim == 1:
+        rows = slice(_SCRAMBLED - 2, None, _SCRAMBLED)
+        layers[rows] = (layers[rows] + layers.roll(1, 0)[rows]) / 2
+        whole[rows] = (target == target.roll(1))[rows]
+    return whole, known
+
+
+def _main_frames(like: Tensor, unit: int, busy: int) -> tuple[Tensor, Tensor]:
+    """Each scene's first pose, and whether it is to be found. A few are so large that only strokes show, or tiny."""
+    log_zoom = uniform(like, -LOG_ZOOM, LOG_ZOOM)
+    log_zoom = log_zoom * torch.where(chance(like, 0.5), 1.0, 0.4)
+    right, down = uniform(like, -0.4 * unit, 0.4 * unit, 2).unbind(1)
+    rows = torch.arange(len(like), device=like.device)
+    missized = (rows % torch.where(rows < busy, _MISSIZED // 2, 2 * _MISSIZED)) == _MISSIZED // 2 - 2
+    wrong = torch.where(chance(like, 0.85), uniform(like, 0.85, 1.9), uniform(like, -1.4, -0.9))
+    log_size = torch.where(missized, wrong, log_zoom) + math.log(unit)
+    return make_poses(right, down, uniform(like, -math.pi, math.pi), log_size), ~missized
+
+
+def _beside(frames: Tensor, own: Tensor, other: Tensor, direction: int) -> Tensor:
+    """A neighbour's frame. Half stand in a row with the object, as writing does, and the rest lie anyhow."""
+    is_loose = chance(frames, 0.5).to(frames.dtype)
+    log_zoom = uniform(frames, -0.35, 0.35) * (0.3 + 0.7 * is_loose)
+    in_a_row = own[:, 0].exp() + (other[:, 0] + log_zoom).exp()
+    anyhow = own.amax(1).exp() + (other.amax(1) + log_zoom).exp()
+    distance = direction * (in_a_row.lerp(anyhow, is_loose) * uniform(frames, 0.45, 0.75) + 0.05)
+    bearing, turn = (uniform(frames, -most, most) * (0.05 + 0.95 * is_loose) for most in (math.pi / 2, math.pi))
+    return compose(frames, make_poses(distance * bearing.cos(), distance * bearing.sin(), turn, log_zoom))
+
+
+def _restyled(layers: Tensor, kind: str) -> Tensor:
+    if kind == "photos":
+        return torch.where(chance(layers, 0.5, 1, 1, 1), cutouts.feathered(layers), layers)
+    if kind == "cutouts":
+        return layers
+    tones = uniform(layers, 0.75, 1.4, layers.shape[1] - 1, 1, 1).clamp(max=1)
+    layers = layers * functional.pad(tones, (0, 0, 0, 0, 0, 1), value=1.0)
+    layers[::_THINNED] = cutouts.thinned(layers[::_THINNED])
+    return layers
+
+
+def _placed(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Tensor:
+    """Each layer at its frame on an empty scene, skewed and bent a little (Simard, Steinkraus and Platt 2003)."""
+    height, width = layers.shape[2:]
+    right, down, cos, sin, log_scale = invert(frames)[:, :, None, None].unbind(1)
+    x, y = centres((side, side), 1, layers)
+    across, up = log_scale.exp() * cos, log_scale.exp() * sin
+    u, v = right + across * x + up * y, down - up * x + across * y  # in the object's sizes
+    if distortion:
+        amounts = distortion * uniform(layers, -0.4, 1, 1, 1, 1).clamp(min=0)
+        stretch, skew = (0.1 * amounts * torch.randn_like(layers[:, :1, :1, :1].expand(-1, 2, 1, 1))).unbind(1)
+        bends = 0.04 * amounts * layers.new_empty(len(layers), 2, 9, 9).normal_()
+        bend_u, bend_v = functional.interpolate(bends, (side, side), mode="bilinear").unbind(1)
+        u, v = (1 + stretch) * u + skew * v + bend_u, (1 - stretch / 3) * v + bend_v
+    longer = max(height, width)
+    grid = torch.stack([u * (2 * longer / width), v * (2 * longer / height)], -1)
+    return functional.grid_sample(layers, grid, align_corners=False)
+
+
+def _over(pictures: Tensor, layers: Tensor) -> Tensor:
+    return torch.addcmul(layers[:, :-1], pictures, 1 - layers[:, -1:])
+
+
+def _cropped(pictures: Tensor, frames: Tensor, allowed: Tensor, canvas: Tensor, busy: int) -> Tensor:
+    """Some scenes end close to their object, as an image of its own size does once it is turned."""
+    x, y = centres((pictures.shape[2], pictures.shape[3]), 1, pictures)
+    right, down, _, _, log_size = frames[:, :, None, None, None].unbind(1)
+    is_cropped = chance(pictures, 0.35, 1, 1, 1) & allowed.view(-1, 1, 1, 1)
+    reach = log_size.exp() * uniform(pictures, 0.42, 0.7, 1, 1, 1).clamp(min=0.5) + 1e4 * ~is_cropped
+    fill = torch.cat([pictures[:busy].mean((2, 3), keepdim=True), canvas[busy:]])
+    return torch.where(((x - right).abs() < reach) & ((y - down).abs() < reach), pictures, fill)
+
+
+def _photographed(pictures: Tensor, kind: str, busy: int) -> Tensor:
+    """Blur or sharpness, exposure and grain. Enlarging blurs, and a model must not read the scale from that."""
+    smooth = functional.pad(pictures, (1, 1, 1, 1), mode="replicate")
+    smooth = smooth[..., :-2] + smooth[..., 1:-1] + smooth[..., 2:]
+    smooth = (smooth[:, :, :-2] + smooth[:, :, 1:-1] + smooth[:, :, 2:]) / 9
+    pictures = pictures.lerp(smooth, uniform(pictures, -0.7, 0.5, 1, 1, 1))
+    some = pictures[:busy]
+    most = 0.7 if kind == "ink" else 0.25
+    fading = uniform(some, -most, most, 1, 1, 1).clamp(min=0)
+    grain = uniform(some, -0.04, 0.04, 1, 1, 1).clamp(min=0) * torch.randn_like(some)
+    pictures[:busy] = (some + grain).lerp(uniform(some, 0, 1, 1, 1, 1), fading)
+    pictures = pictures.clamp(0, 1)
+    return torch.where(chance(pictures, 0.5, 1, 1, 1), 1 - pictures, pictures) if kind == "ink" else pictures

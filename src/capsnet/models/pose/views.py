@@ -1,0 +1,91 @@
+"""What the voting design's two networks are shown of an image: windows at any pose and size, with even contrast."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsnet.nn.geometric.poses import centres
+from capsnet.nn.geometric.refiner import views_from
+from capsnet.nn.geometric.trunk import COARSEST
+
+_LONGEST_STEP = 1.7  # pixels from one sample to the next; longer steps would skip thin strokes
+_FAINTEST = 0.02  # a deviation below this is grain, and is not brought up to full contrast
+
+
+class Pyramid:
+    """Images (B, C, H, W) at every halving of their size. Beyond its edges, an image has the median tone of its rim."""
+
+    def __init__(self, x: Tensor, longest_step: float) -> None:
+        """`longest_step` is the most pixels that any view will take from one sample to the next."""
+        self.size, self.canvas = x.shape[2:], rim_of(x)
+        self.levels = [x - self.canvas]
+        for _ in range(level_for(longest_step)):
+            halved = [(side + 1) // 2 for side in self.levels[-1].shape[2:]]
+            self.levels.append(functional.interpolate(self.levels[-1], halved, mode="bilinear"))
+
+    def whole(self, step: float, size: tuple[int, int]) -> Tensor:
+        """A centred, upright window (B, C, *size) whose samples are `step` pixels apart."""
+        level = self.levels[level_for(step)]
+        x, y = torch.broadcast_tensors(*centres(size, 1, level))
+        grid = torch.stack([x * (2 * step / self.size[1]), y * (2 * step / self.size[0])], -1)
+        return functional.grid_sample(level, grid.expand(level.shape[0], -1, -1, -1), align_corners=False) + self.canvas
+
+    def views(self, frames: Tensor, size: tuple[int, int], unit: int) -> Tensor:
+        """Windows (B, K, C, *size) at frames (B, K, 5), each from the finest level that it does not skip."""
+        steps = frames[..., 4, None, None, None].exp() / unit
+        views = views_from(self.levels[0], frames, size, unit)
+        for finer, level in enumerate(self.levels[1:]):
+            coarse = views_from(level, frames, size, unit, self.size)
+            views = torch.where(steps > _LONGEST_STEP * 2**finer, coarse, views)
+        return views + self.canvas.unsqueeze(1)
+
+
+def level_for(step: float) -> int:
+    return max(0, math.ceil(math.log2(step / _LONGEST_STEP)))
+
+
+def rim(x: Tensor) -> Tensor:
+    """The values along each image's edges, (B, C, N)."""
+    return torch.cat([x[:, :, 0], x[:, :, -1], x[..., 0], x[..., -1]], -1)
+
+
+def rim_of(x: Tensor) -> Tensor:
+    """Their median, (B, C, 1, 1). ONNX has a sort and no median."""
+    values = rim(x)
+    return values.sort(-1).values[..., values.shape[-1] // 2, None, None]
+
+
+def in_tones_of(seen: Tensor, drawn: Tensor) -> Tensor:
+    """Drawings (B, C, H, W) with the brightness and the contrast, of either sign, that best match what was seen."""
+    paper, drawn = seen.mean((2, 3), keepdim=True), drawn - drawn.mean((2, 3), keepdim=True)
+    contrast = (seen * drawn).sum((2, 3), keepdim=True) / drawn.square().sum((2, 3), keepdim=True).clamp(min=1e-6)
+    return (paper + contrast * drawn).clamp(0, 1)
+
+
+def with_local_contrast(x: Tensor) -> Tensor:
+    """Each pixel against the mean and the deviation of its neighbourhood, which is about as wide as an object."""
+
+    def around(values: Tensor) -> Tensor:
+        coarse = functional.avg_pool2d(functional.avg_pool2d(values, COARSEST), 3, 1, 1, count_include_pad=False)
+        return functional.interpolate(coarse, scale_factor=float(COARSEST), mode="bilinear")
+
+    centred = x - around(x)
+    return centred * (around(centred.square().mean(1, keepdim=True)) + _FAINTEST**2).rsqrt()
+
+
+def with_even_contrast(views: Tensor, is_ink: bool) -> Tensor:
+    """Views (..., C, S, S) to (..., 2C, S, S): each at deviation 1, and each as it is, since tone may tell a class.
+
+    Ink is made light on dark, as far as the middle of a view tells which it is.
+    """
+    axes = (-3, -2, -1)
+    centred, plain = views - views.mean(axes, keepdim=True), 2 * views - 1
+    gain, sign = (centred.square().mean(axes, keepdim=True) + _FAINTEST**2).rsqrt(), views.new_ones(())
+    if is_ink:
+        side = views.shape[-1]
+        x, y = centres((side, side), 1, views)
+        middle = (-(x.square() + y.square()) / (0.16 * side**2)).exp()
+        sign = torch.where((centred * middle).sum(axes, keepdim=True) < 0, -sign, sign)
+    return torch.cat([centred * (gain * sign), plain * sign], -3)

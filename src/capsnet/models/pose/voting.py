@@ -1,0 +1,240 @@
+"""The pose model on the voting detector's layers: cells vote at every size, and each object is read upright."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsnet.models.base import Batch, TrainingDefaults
+from capsnet.models.detection.base import weighted_mean
+from capsnet.models.detection.objects import take, times_angle
+from capsnet.models.pose import voting_losses as losses
+from capsnet.models.pose.cutouts import kind_of
+from capsnet.models.pose.model import Pose
+from capsnet.models.pose.objects import Level, Objects, explained_away, zoomed
+from capsnet.models.pose.options import PoseOptions
+from capsnet.models.pose.replay import HardSamples
+from capsnet.models.pose.synthesis import SCENE, Scenes, make_scenes, with_empty_scenes
+from capsnet.models.pose.tracing import ClassVotes, class_votes
+from capsnet.models.pose.views import Pyramid, in_tones_of, with_even_contrast, with_local_contrast
+from capsnet.models.pose.voting_losses import Look, Reading
+from capsnet.nn.geometric.capsules import mean_pose
+from capsnet.nn.geometric.cells import CellRouting, CellVoter, CellVotes
+from capsnet.nn.geometric.detector import TURNS
+from capsnet.nn.geometric.poses import POSE_DIM, Placed, compose, invert
+from capsnet.nn.geometric.refiner import PoseRefiner
+from capsnet.nn.geometric.trunk import COARSEST, Trunk
+from capsnet.nn.losses import squared_error
+from capsnet.nn.tracing import Trace
+from capsnet.ops.checks import without_autocast
+
+_VOTING_UNIT, _LOOKING_UNIT, _WINDOW = 24, 28, 32  # the pixels of an object for each network, and of a look
+_SCENE_UNIT = 28
+_LARGEST_IN_A_LEVEL = 1.5
+_LEAST_SUPPORT = 0.08  # for a look
+_SURE_SUPPORT = 0.7
+_MOST_IN_A_LEVEL = 512
+_ON_A_GROUND = 0.05  # of a loss there is put down to the image, and the rest to the ground
+_TWINS, _ON_PARTS = 6, 9  # one object in so many gets such a look too
+_TWIN_WEIGHT, _PRESENCE_WEIGHT = 3.0, 3.0
+_VOTING_SHARE = 5  # the cells learn from one scene in so many, and need no more
+
+
+class VotingPose(Pose):
+    """Any number of objects. A class capsule is the best object of its class."""
+
+    training_state = ("hard.images", "hard.targets", "hard.written")
+    recipe = TrainingDefaults(
+        optimizer="muon", learning_rate=5e-3, batch_size=128, augmentation={}, upright=True, least_epoch=256
+    )
+
+    def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: PoseOptions, backend: str) -> None:
+        super().__init__(input_shape, num_classes, options, backend)
+        options, channels = self.options, input_shape[0]
+        self.side, pooled = max(input_shape[1:]), options.routing == "uniform"
+        self.trunk = Trunk(channels, TURNS * math.ceil(0.75 * options.width), turned=True)
+        self.voter = CellVoter(self.trunk.out_channels, _VOTING_UNIT, 2)
+        self.routing = CellRouting(2, 0.7 * _VOTING_UNIT, 0 if pooled else options.iterations)
+        self.values = [1, num_classes, num_classes, 2, 2 * (options.class_dim - POSE_DIM)]
+        seen, window = 2 * channels * options.detail**2, (_WINDOW, _WINDOW)
+        self.refiner = PoseRefiner(seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled)
+        self.hard = HardSamples(input_shape, num_classes)
+        self._add_decoder()
+
+    def standardise_like(self, x: Tensor) -> None:
+        """Note the training images' canvas, and which kind of objects they hold."""
+        super().standardise_like(x)
+        self.options = replace(self.options, objects=self.options.objects or kind_of(x))
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """Each window gets its own contrast, so the batch is only checked."""
+        self._check_input(x)
+        return x.to(self.input_mean.dtype)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.capsules(self.search(x)[0])
+
+    def capsules(self, objects: Objects) -> Tensor:
+        return objects.capsules(math.log(self.side))
+
+    def search(self, x: Tensor) -> tuple[Objects, list[Level]]:
+        """The candidates in images of any size, and the votes behind them, level after level."""
+        steps = self._steps(x.shape[2], x.shape[3])
+        pyramid = Pyramid(x, steps[-1] * _LARGEST_IN_A_LEVEL / self.options.detail)
+        levels = [self._level(pyramid, step) for step in steps]
+        frames = torch.cat([zoomed(times_angle(level.passes[-1].poses, 0.5), level.step) for level in levels], 1)
+        support = torch.cat([level.passes[-1].couplings.sum(-1) for level in levels], 1)
+        # A batch is padded to its fullest image, and an answer must not depend on that.
+        kept = torch.cat([level.wanted for level in levels], 1)
+        objects = self._read(pyramid, frames, (support / _SURE_SUPPORT).clamp(1e-4, 1.0).sqrt() * kept, kept)
+        return objects if self._most(pyramid.size, steps[0]) * len(steps) == 1 else explained_away(objects), levels
+
+    def class_votes(self, x: Tensor) -> ClassVotes:
+        """The cells' votes for the object of each class capsule, pass by pass."""
+        return class_votes(*self.search(self.standardised(x)), self.side)
+
+    def trace(self, x: Tensor) -> list[Trace]:
+        _, votes, couplings, parents = self.class_votes(x)
+        return [
+            Trace(votes, couplings[-self.options.iterations :], parents[-1], Placed.from_capsules(parents[-1]).poses)
+        ]
+
+    def redrawn(self, x: Tensor, capsules: Tensor) -> tuple[Tensor, Tensor]:
+        """The object of the longest capsule, upright and at its training size: as it is in x, and as it is drawn."""
+        assert self.decoder is not None
+        (poses, content, lengths), (_, height, width) = Placed.from_capsules(capsules), self.input_shape
+        frames = take(poses, (winners := lengths.argmax(1)).unsqueeze(1))
+        seen = Pyramid(x, 1.4 * max(x.shape[2:]) / self.side).views(frames, (height, width), 1)[:, 0]
+        drawn = self.decoder.draw_upright(content, winners)
+        return seen, in_tones_of(seen, drawn) if self.options.objects == "ink" else drawn
+
+    def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
+        """Each image is taken to be upright and centred, and is put in a scene, where its pose is thus known."""
+        replayed = int(self.options.replay * len(batch.x) / 2)
+        x, target = self.hard.around(self.standardised(batch.x), batch.target, replayed)
+        with torch.no_grad(), without_autocast(x.device):
+            scenes = make_scenes(x, target, self.options, _SCENE_UNIT * self.options.detail)
+        scenes, vote_loss, voted, false = self._learn_votes(scenes)
+        look_loss, reading = self._learn_looks(scenes, target, voted, false)
+        fresh = slice(replayed, len(x) - replayed)
+        if self.training:
+            reading.class_loss[: scenes.on_grounds] *= _ON_A_GROUND
+            self.hard.keep_hardest(x[fresh], batch.target, reading.class_loss[fresh])
+        if self.decoder is None:
+            return vote_loss + look_loss
+        drawn = self.decoder.draw_upright(reading.content[fresh, None].expand(-1, self.num_classes, -1), batch.target)
+        shown = (scenes.present[:, 0] & scenes.whole)[fresh].view(-1, 1, 1, 1)
+        return vote_loss + look_loss + reconstruction_weight * squared_error(drawn * shown, batch.clean * shown)
+
+    def _learn_votes(self, scenes: Scenes) -> tuple[Scenes, Tensor, Tensor, Tensor]:
+        """The scenes with some empty ones added; the cells' loss; the scenes that they saw; a false vote in each."""
+        total, step = len(scenes.pictures), _SCENE_UNIT * self.options.detail / _VOTING_UNIT
+        count, empty = math.ceil(total / _VOTING_SHARE), math.ceil(scenes.on_grounds / _VOTING_SHARE)
+        # They learn mostly from scenes on grounds, and from some of the plain ones that follow those.
+        first = min(max(0, scenes.on_grounds - 2 * count // 3), total - count)
+        rows = torch.arange(total + empty, device=scenes.pictures.device)
+        rows = torch.cat([rows[first : first + count], rows[total:]])
+        with torch.no_grad(), without_autocast(rows.device):
+            scenes = with_empty_scenes(scenes, empty, self.options.detail)
+        said = self._votes(Pyramid(scenes.pictures[rows], step).whole(step, (SCENE * _VOTING_UNIT,) * 2))
+        truth, present = zoomed(scenes.frames[rows], 1 / step), scenes.present[rows]
+        false = zoomed(losses.false_votes(said, truth, present), step)
+        return scenes, losses.vote_loss(said, truth, scenes.sides[rows], present), rows, false
+
+    def _learn_looks(self, scenes: Scenes, target: Tensor, voted: Tensor, false: Tensor) -> tuple[Tensor, Reading]:
+        """A look at each object, a second at the last few, and looks at the `false` votes and at parts of objects."""
+        count, twins = len(target), len(target) // _TWINS
+        each = torch.arange(count, device=target.device)
+        near, parts = torch.cat([each, each[count - twins :]]), each[::_ON_PARTS]
+        truth, axes = scenes.frames[:, 0], self._axes(scenes.pictures[:count], scenes.frames[:count, 0])
+        frames = torch.cat([losses.frames_near(truth[near], axes[near]), false, losses.frames_on_parts(truth[parts])])
+        rows = torch.cat([near, voted, parts])
+        look = self._look(Pyramid(scenes.pictures[rows], 1), frames.unsqueeze(1))
+        presence = losses.presence_loss(look.presence[:, 0], frames, scenes, rows) / count
+
+        look, frames = Look(*(part[: len(near), 0] for part in look)), frames[: len(near)]
+        reading = losses.reading_of(look, compose(invert(frames), truth[near]), scenes.sides[near, 0], target[near])
+        counted = (scenes.present[:, 0] & scenes.whole)[near].to(frames.dtype)
+        reading.class_loss.mul_(counted)
+        # How a class "usually lies" is vague by some degrees, and yet two looks at one object should agree.
+        apart = (reading.turn_error[count - twins : count] - reading.turn_error[count:]).abs().clamp(max=0.2)
+        loss = weighted_mean(reading.loss, counted) + _TWIN_WEIGHT * weighted_mean(apart, counted[count:])
+        return loss + _PRESENCE_WEIGHT * presence, reading
+
+    @torch.no_grad()
+    def _axes(self, pictures: Tensor, frames: Tensor) -> Tensor:
+        """The cos and sin (B, 2) of twice the angle that the cells vote for, for the object at each frame.
+
+        A look along the true axis would give the class away: a 7 that lies 30° off its frame would seem to be a 2.
+        """
+        with without_autocast(pictures.device):
+            size = (_VOTING_UNIT, _VOTING_UNIT)
+            seen = Pyramid(pictures, 1).views(times_angle(frames, 0).unsqueeze(1), size, _VOTING_UNIT)[:, 0]
+        self.trunk.eval()  # these close views must not move its statistics
+        said = self._votes(seen)
+        self.trunk.train(self.training)
+        return (said.votes[:, 2:4] * said.logits.softmax(1).unsqueeze(1)).sum(2)
+
+    def _steps(self, height: int, width: int) -> list[float]:
+        """The levels, an octave apart, up to that of an object that fills the image."""
+        largest = 1.4 * min(max(height, width), 2 * min(height, width)) / self.side
+        count = 1 + max(0, math.ceil(math.log2(largest / _LARGEST_IN_A_LEVEL)))
+        return [self.side / _VOTING_UNIT * 2**level for level in range(count)]
+
+    def _most(self, size: tuple[int, ...], step: float) -> int:
+        """How many candidates a level has room for."""
+        room = math.prod(size) / (step * _VOTING_UNIT) ** 2
+        return 1 if room <= 1.2 else min(math.ceil(2 * room), _MOST_IN_A_LEVEL)
+
+    def _level(self, pyramid: Pyramid, step: float) -> Level:
+        height, width = (math.ceil(side / step / COARSEST + 0.5) * COARSEST for side in pyramid.size)
+        said = self._votes(pyramid.whole(step, (height, width)))
+        with without_autocast(said.votes.device):
+            return Level(step, said, *self.routing.passes(said, _LEAST_SUPPORT, self._most(pyramid.size, step)))
+
+    def _votes(self, seen: Tensor) -> CellVotes:
+        with without_autocast(seen.device):
+            seen = with_local_contrast(seen)
+        maps = self.trunk(seen)
+        with without_autocast(maps.device):
+            return self.voter.vote(maps.to(seen.dtype))
+
+    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor) -> Objects:
+        """Each look corrects the frame, and the next is from the other end, so that neither end is favoured."""
+        upright, looks, ends, corrected = self.options.upright, [], [], []
+        for number in range(self.options.looks):
+            frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
+            looks.append(look := self._look(pyramid, frames if end > 0 else _negated(frames, 2)))
+            ends.append(end * look.forwards)
+            frames = compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
+            corrected.append(frames)
+        frames = mean_pose(last := torch.stack(corrected[-2:], -1), torch.ones_like(last[..., 0, :]))
+        classes, forwards = torch.stack([look.classes for look in looks]).mean(0), torch.stack(ends).mean(0)
+        if self.options.multi_label:
+            chances = classes.sigmoid() * (forwards.sigmoid() if upright else 1)
+        else:
+            chances = (classes + functional.logsigmoid(forwards) if upright else classes).softmax(-1)
+        content = look.content if self.options.looks % 2 else look.content.flip(2)
+        presence = trust * look.presence.sigmoid()
+        return Objects(frames, look.sides, presence, chances, (forwards >= 0) | upright, content, kept)
+
+    def _look(self, pyramid: Pyramid, frames: Tensor) -> Look:
+        detail = self.options.detail
+        with without_autocast(frames.device):
+            views = pyramid.views(frames, (_WINDOW * detail,) * 2, _LOOKING_UNIT * detail)
+            views = with_even_contrast(views, self.options.objects == "ink")
+        if detail > 1:  # finer pixels become channels, so that they cost only the first layer more
+            views = functional.pixel_unshuffle(views.flatten(0, 1), detail).unflatten(0, frames.shape[:2])
+        poses, values, votes = (part.to(frames.dtype) for part in self.refiner.read(views))
+        presence, classes, forwards, sides, content = values.split(self.values, -1)
+        sides = (sides / 2 - 0.3).clamp(-2.0, 0.5)
+        return Look(
+            poses, votes, 3 * presence[..., 0], 3 * classes, 3 * forwards, sides, content.unflatten(-1, (2, -1))
+        )
+
+
+def _negated(poses: Tensor, first: int) -> Tensor:
+    """With the place (from 0) or the direction (from 2) turned through half a circle."""
+    return torch.cat([poses[..., :first], -poses[..., first : first + 2], poses[..., first + 2 :]], -1)

@@ -1,0 +1,82 @@
+import math
+
+import pytest
+import torch
+
+import capsnet
+from capsnet import CapsnetError
+from capsnet.models import Batch
+from capsnet.models.pose import FramedPose, VotingPose
+from capsnet.models.pose.objects import Objects, explained_away
+from capsnet.models.pose.views import Pyramid, with_even_contrast
+from capsnet.nn.geometric.poses import make_poses
+
+
+def create(shape=(1, 20, 20), **options):
+    return capsnet.create_model("pose", input_shape=shape, num_classes=3, width=2, decoder_widths=[8], **options)
+
+
+@pytest.mark.parametrize("option", [{"field": 12}, {"frames": 8}, {"tolerance": 3}, {"parts": 2}, {"stages": [[4, 6]]}])
+def test_an_option_of_the_framed_design_selects_it(option):
+    assert (type(create()), type(create(**option))) == (VotingPose, FramedPose)
+    with pytest.raises(CapsnetError, match="framed design, which has no option upright"):
+        create(upright=True, **option)
+
+
+@pytest.mark.parametrize(
+    ("shape", "objects", "count"),
+    [((1, 1, 1), "ink", 1), ((2, 3, 40), "cutouts", 2), ((3, 100, 90), "photos", 17), ((3, 20, 20), "ink", 17)],
+)
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_any_picture_with_any_labels_gives_finite_gradients(shape, objects, count, multi_label):
+    model, x = create(shape, objects=objects, multi_label=multi_label), torch.rand(count, *shape)
+    target = torch.rand(count, 3).round() if multi_label else torch.arange(count) % 3
+    with torch.autocast("cpu", torch.bfloat16, enabled=multi_label):
+        loss, output = model.training_loss(Batch(x=x, clean=x, target=target), 0.01), model.eval()(x[:1])
+    loss.backward()
+    assert (output.poses.dtype, bool(output.poses.isfinite().all())) == (torch.float32, True)
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_a_large_picture_is_answered_alike_alone_and_beside_a_fuller_one():
+    model, x = create().double().eval(), torch.rand(3, 1, 50, 70, dtype=torch.float64)
+    with torch.no_grad():
+        model.voter.offsets[3] = 0.5  # so that some peaks pass for objects, and some do not
+        x[1, :, 20:] = 0
+        counts = [model.search(one[None])[0].kept.shape[1] for one in x]
+        torch.testing.assert_close(torch.cat([model(one[None]).poses for one in x]), model(x).poses)
+    assert len(set(counts)) > 1
+
+
+@pytest.mark.parametrize("size", [10.0, 37.0, 90.0])
+def test_every_level_of_the_pyramid_shows_the_same_place(size):
+    ramp = torch.arange(301.0) + 2 * torch.arange(203.0).unsqueeze(1)
+    frame = make_poses(*torch.tensor([12, -7, math.pi / 2, math.log(size)])).view(1, 1, 5)
+    view = Pyramid(ramp[None, None], 12).views(frame, (8, 8), 8)[0, 0, 0]
+    assert view.mean().item() == pytest.approx(150 + 12 + 2 * (101 - 7), abs=0.01)
+    assert (view[0, 1] - view[0, 0]).item() == pytest.approx(-2 * size / 8, rel=1e-3)  # its right is the image's up
+
+
+def test_only_ink_looks_the_same_in_either_tone():
+    view = torch.zeros(1, 1, 16, 16)
+    view[..., 4:12, 7:9] = 0.8
+    torch.testing.assert_close(with_even_contrast(view, True), with_even_contrast(1 - view, True))
+    torch.testing.assert_close(with_even_contrast(view, False), -with_even_contrast(1 - view, False))
+
+
+def kept_of(*candidates):
+    """Each is x, size and score."""
+    x, size, score = torch.tensor(candidates).T[:, None]
+    frames, one = make_poses(x, 0 * x, 0 * x, size.log()), torch.ones(*x.shape, 1)
+    objects = Objects(frames, torch.full((*x.shape, 2), -0.3), score, one, one > 0, one, score > 0)
+    return explained_away(objects).kept[0].tolist()
+
+
+def test_a_whole_explains_away_its_strokes_and_not_its_neighbours():
+    assert kept_of((0, 90, 0.9), (20, 28, 0.99), (70, 28, 0.6)) == [True, False, True]
+    assert kept_of((0, 90, 0.2), (20, 28, 0.99)) == [False, True]
+
+
+def test_of_equals_one_stays_and_one_that_has_lost_explains_nothing():
+    assert kept_of((0, 28, 0.9), (0, 28, 0.9)) == [True, False]
+    assert kept_of((0, 28, 0.9), (8, 28, 0.8), (16, 28, 0.7)) == [True, False, True]
