@@ -1,33 +1,41 @@
 """The tables of docs/pose.md.
 
-    python benchmarks/pose.py RUNS [mnist] [fashion-mnist] [faces] [--pictures N]
+    python benchmarks/pose.py RUNS [TABLE ...] [--scenes FOLDER] [--olivetti FILE.mat]
 
-Runs that the folder RUNS does not hold yet are trained first, by the commands in pose_runs.py.
+Runs that the folder RUNS does not hold yet are trained first. `--scenes` is the MIML scene photos, with a
+with-split.csv, and `--olivetti` is Sam Roweis's olivettifaces.mat.
 """
 
 import argparse
+import dataclasses
 import math
+import os
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import pose_scenes
 import torch
-from pose_runs import RUNS, trained
+from pose_runs import CNN_OPTIONS, POSE, TURNED_CNN, local_cnn, ten_of_each, trained, with_parts
+from scipy.io import loadmat
 from torch import Tensor
 
+import capsnet
 from capsnet import Change, measure_equivariance
 from capsnet.cli.allocator import tune_allocator
-from capsnet.data import Samples, load_data
+from capsnet.data import DataOptions, Samples, load_data
 from capsnet.data.catalogue.generated.faces import PARTS
 from capsnet.models import CapsuleModel
 from capsnet.models.pose import Pose
 from capsnet.nn import Placed
-from capsnet.nn.geometric.poses import compose, from_placements, make_poses, place_at
-from capsnet.studies.claims.scramble import fresh_faces
+from capsnet.nn.geometric.poses import compose, from_placements
+from capsnet.studies.claims.scramble import fresh_faces, shuffled
 from capsnet.studies.metrics import auc_values
+from capsnet.tasks.classification.finding import for_finding
 from capsnet.tasks.classification.symmetry import outputs_of, pose_errors
 
-Models = dict[str, CapsuleModel]
 Row = dict[str, str]
 
 ANY_TURN = (-180, 180)
@@ -36,22 +44,27 @@ FACE = 2  # among the classes of faces
 FEW = 300  # test images, for the tables of poses
 
 
-def table(title: str, models: Models, row: Callable[[CapsuleModel], Row]) -> None:
-    rows = {name: row(model) for name, model in models.items()}
+def table(title: str, rows: dict[str, Row]) -> None:
     columns = list(next(iter(rows.values())))
     lines = [[title, *columns], ["---"] * (1 + len(columns)), *([name, *row.values()] for name, row in rows.items())]
     print("".join(f"\n| {' | '.join(line)} |" for line in lines), flush=True)
 
 
-def percent(right: Tensor) -> str:
-    return f"{100 * right.float().mean():.2f}"
+def percent(right: object) -> str:
+    return f"{100 * np.mean(np.asarray(right)):.2f}"
 
 
-def accuracies(model: CapsuleModel, x: Tensor, y: Tensor) -> Row:
-    tests = {"Upright": x, "Turned 40°": Change(turn=40)(x)[0], "Any turn": Change(turn=ANY_TURN)(x)[0]}
-    start = time.process_time()
-    row = {name: percent(outputs_of(model, pictures).lengths.argmax(1) == y) for name, pictures in tests.items()}
-    return row | {"ms per image": f"{1e3 * (time.process_time() - start) / (len(tests) * len(x)):.2f}"}
+def hits(model: CapsuleModel, x: Tensor, y: Tensor, **change: object) -> Tensor:
+    return outputs_of(model, Change(**change)(x)[0] if change else x).lengths.argmax(1) == y
+
+
+def split_of(data: str) -> tuple[Tensor, Tensor]:
+    test = load_data(data).test
+    return test.take(slice(None)), test.targets
+
+
+def as_bytes(x: Tensor) -> np.ndarray:
+    return (255 * x[:, 0]).round().byte().numpy()
 
 
 def changes_of_pose(model: CapsuleModel, x: Tensor, y: Tensor, **scene: object) -> Row:
@@ -70,39 +83,6 @@ def changes_of_pose(model: CapsuleModel, x: Tensor, y: Tensor, **scene: object) 
 
 def poses_of(model: CapsuleModel, x: Tensor, y: Tensor) -> Tensor:
     return Placed.from_capsules(outputs_of(model, x).poses).poses[torch.arange(len(y)), y]
-
-
-def lengths_on_canvas(model: CapsuleModel, canvas: Tensor) -> Tensor:
-    """A CNN is slid over the canvas, 4 pixels at a time, and each class keeps its best window."""
-    if isinstance(model, Pose):
-        return outputs_of(model, canvas).lengths
-    side = model.input_shape[1]
-    windows = canvas.unfold(2, side, 4).unfold(3, side, 4).reshape(-1, *model.input_shape)
-    return outputs_of(model, windows).lengths.unflatten(0, (len(canvas), -1)).amax(1)
-
-
-def two_objects(model: CapsuleModel, x: Tensor, y: Tensor) -> Row:
-    """Two objects of different classes, each turned at random, 26 pixels apart in any direction."""
-    pairs = torch.arange(len(x)).view(-1, 2)
-    pairs = pairs[y[pairs[:, 0]] != y[pairs[:, 1]]]
-    x, y = x[pairs.flatten()], y[pairs.flatten()]
-    bearing, *turns = torch.rand(3, len(pairs), generator=torch.Generator().manual_seed(0)) * math.tau
-    reach = torch.tensor([13.0, -13.0])
-    places = [reach * part[:, None] for part in (bearing.cos(), bearing.sin())]
-    applied = make_poses(*places, torch.stack(turns, 1), torch.zeros(())).flatten(0, 1)
-    canvas = place_at(x, applied, CANVAS).unflatten(0, (-1, 2)).amax(1)
-    found = lengths_on_canvas(model, canvas).topk(2).indices.sort().values
-    row = {"Both classes right": percent((found == y.view(-1, 2).sort().values).all(1)), "Angle": "", "Position": ""}
-    if isinstance(model, Pose):
-        together = Placed.from_capsules(outputs_of(model, canvas).poses).poses[torch.arange(len(y)) // 2, y]
-        errors = pose_errors(compose(applied, poses_of(model, x, y)), together)
-        row |= {"Angle": f"{errors.angle:.2f}°", "Position": f"{errors.position:.2f} px"}
-    return row
-
-
-def in_clutter(model: CapsuleModel, x: Tensor, y: Tensor) -> Row:
-    canvas = Change(turn=ANY_TURN, shift=(-14, 14), canvas=CANVAS, clutter=8)(x)[0]
-    return {"One object in clutter": percent(lengths_on_canvas(model, canvas).argmax(1) == y)}
 
 
 def scrambles(model: CapsuleModel, faces: dict[str, Tensor]) -> Row:
@@ -127,36 +107,137 @@ def part_errors(model: Pose, test: Samples, change: Change) -> Row:
     return row
 
 
-def report_faces(models: Models, test: Samples) -> None:
-    faces = fresh_faces(500, "test")
-    table("faces", models, lambda model: scrambles(model, faces))
-    for title, change in {"Parts, as drawn": Change(), "Parts, any turn": Change(turn=ANY_TURN)}.items():
-        table(title, {"": models["pose with parts"]}, lambda model, change=change: part_errors(model, test, change))
+def digits(given: argparse.Namespace) -> None:
+    predictor, (x, y) = capsnet.load(given.model), split_of("mnist")
+    model, upright = predictor.model, for_finding(predictor, upright=True).model
+    in_clutter = hits(model, x[:1000], y[:1000], turn=ANY_TURN, shift=(-14, 14), canvas=CANVAS, clutter=8)
+    tests = {"Any turn": hits(model, x, y, turn=ANY_TURN), "Upright, --upright": hits(upright, x, y)}
+    table("MNIST", {name: {"%": percent(right)} for name, right in (tests | {"In clutter": in_clutter}).items()})
+    scenes = {"Clean": {}, "In clutter": {"canvas": CANVAS, "clutter": 8}}
+    table("Poses", {name: changes_of_pose(model, x[:FEW], y[:FEW], **scene) for name, scene in scenes.items()})
 
 
-def report(data: str, models: Models, pictures: int) -> None:
-    test = load_data(data).test
-    if data == "faces":
-        report_faces(models, test)
-        return
-    x, y = test.take(slice(None)), test.targets
-    table(data, models, lambda model: accuracies(model, x[:pictures], y[:pictures]))
-    if data == "mnist":
-        x, y, posing = x[:FEW], y[:FEW], {name: model for name, model in models.items() if isinstance(model, Pose)}
-        table("Clean", posing, lambda model: changes_of_pose(model, x, y))
-        table("In clutter", posing, lambda model: changes_of_pose(model, x, y, canvas=CANVAS, clutter=8))
-        table("Large canvas", models, lambda model: in_clutter(model, x, y) | two_objects(model, x, y))
+def photos(given: argparse.Namespace) -> None:
+    predictor, (x, y) = capsnet.load(given.model), split_of("mnist")
+    known, grounds = (as_bytes(x), y.numpy()), pose_scenes.photos_of(given.scenes, "test")
+
+    def row(scenes: list[pose_scenes.Scene]) -> Row:
+        answer = predictor.predict([scene.picture for scene in scenes])
+        lists = [sorted(one["label"] for one in objects) for objects in answer.objects]
+        return {
+            "Pictures": str(len(scenes)),
+            "Label": percent([[label] == scene.labels for label, scene in zip(answer.labels, scenes, strict=True)]),
+            "Exact list": percent([found == scene.labels for found, scene in zip(lists, scenes, strict=True)]),
+        }
+
+    tests = {
+        "One on a photo": pose_scenes.one_on_a_photo(*known, grounds, 1000),
+        "One to five on a photo": pose_scenes.several_on_a_photo(*known, grounds, 500),
+        "None on a photo": pose_scenes.empty_photos(grounds, 200),
+        "On shaded paper": pose_scenes.on_shaded_paper(*known, 200),
+        "Three in a row": pose_scenes.in_a_row(*known, 200),
+    } | {f"Enlarged {zoom} times": pose_scenes.enlarged(*known, 200, zoom) for zoom in (2, 4, 10)}
+    table("Scenes", {name: row(scenes) for name, scenes in tests.items()})
+
+
+@torch.no_grad()
+def speed(given: argparse.Namespace) -> None:
+    """The weights make no difference to the CNN's time."""
+    pose, x = capsnet.load(given.model), Change(turn=ANY_TURN)(split_of("mnist")[0][:128])[0]
+    network = capsnet.create_model("cnn", input_shape=(1, 28, 28), num_classes=10, **CNN_OPTIONS).eval()
+    cnn, one, large = dataclasses.replace(pose, model=network), as_bytes(x[:1]), torch.rand(1, 1, 256, 256)
+
+    def row(call: Callable[[capsnet.Predictor], object], images: int, repeats: int) -> Row:
+        times = []
+        for predictor in (pose, cnn) * repeats:
+            start = time.perf_counter()
+            call(predictor)
+            times.append(1e3 * (time.perf_counter() - start) / images)
+        ours, theirs = statistics.median(times[::2]), statistics.median(times[1::2])
+        return {"pose, ms": f"{ours:.2f}", "CNN, ms": f"{theirs:.2f}", "Ratio": f"{ours / theirs:.1f}"}
+
+    rows = {
+        "The model, in a batch of 128": row(lambda predictor: predictor.model(x), len(x), 9),
+        "The model, one image": row(lambda predictor: predictor.model(x[:1]), 1, 99),
+        "predict, one image": row(lambda predictor: predictor.predict(one), 1, 99),
+        "predict, 256×256, which the CNN shrinks": row(lambda predictor: predictor.predict(as_bytes(large)), 1, 9),
+    }
+    table("Time for an image", rows)
+
+
+def fashion(given: argparse.Namespace) -> None:
+    """The steps are set so that the two train for equally long."""
+    data, (x, y) = load_data(given.fashion, DataOptions(val_fraction=0.005)), split_of(given.fashion)
+    data, runs = dataclasses.replace(data, test=None), {"pose": POSE | {"steps": 1500, "batch_size": 64}}
+    runs["CNN"] = TURNED_CNN | {"steps": 6000}
+    models = {name: trained(given.runs / f"fashion-{name}", data, **how).model for name, how in runs.items()}
+    table(
+        "Fashion-MNIST", {name: {"Any turn": percent(hits(one, x, y, turn=ANY_TURN))} for name, one in models.items()}
+    )
+
+
+def few(given: argparse.Namespace) -> None:
+    x, y = (values[:3000] for values in split_of("mnist"))
+    runs = {"pose": POSE, "CNN": TURNED_CNN | {"model": "resized-cnn", "steps": 2000, "batch_size": 64}}
+
+    def accuracy(name: str, seed: int) -> str:
+        model = trained(given.runs / f"few-{name}-{seed}", ten_of_each(seed), seed=seed, **runs[name]).model
+        return percent(hits(model, x, y, turn=ANY_TURN))
+
+    table("Ten of each", {name: {f"Seed {seed}": accuracy(name, seed) for seed in range(3)} for name in runs})
+
+
+def faces(given: argparse.Namespace) -> None:
+    model = trained(given.runs / "faces-pose", "faces", **POSE, steps=700, batch_size=32).model
+    table("faces", {"pose": scrambles(model, fresh_faces(500, "test"))})
+
+
+def parts(given: argparse.Namespace) -> None:
+    cnns = {f"CNN, pooled {name}": local_cnn(kernel) for name, kernel in (("pieces", 1), ("parts", 3))}
+    models = {
+        name: trained(given.runs / f"faces-{name.split()[-1]}-cnn", "faces", **how).model for name, how in cnns.items()
+    }
+    model, scrambled, test = with_parts(given.runs).model, fresh_faces(500, "test"), load_data("faces").test
+    table("faces", {name: scrambles(one, scrambled) for name, one in ({"pose with parts": model} | models).items()})
+    changes = {"As drawn": Change(), "At any turn": Change(turn=ANY_TURN)}
+    table("Parts", {name: part_errors(model, test, change) for name, change in changes.items()})
+
+
+def olivetti(given: argparse.Namespace) -> None:
+    """Six photos each of eight people to train on, their other four to test, and the other 32 people as strangers."""
+    people = loadmat(given.olivetti)["faces"].T.reshape(40, 10, 64, 64).swapaxes(2, 3).astype(np.uint8)
+    train = people[:8, :6].reshape(-1, 64, 64), np.arange(48) // 6
+    model = trained(given.runs / "olivetti", train, **POSE).model
+    x, strangers = (torch.tensor(part.reshape(-1, 1, 64, 64)) / 255 for part in (people[:8, 6:], people[8:]))
+    y, swapped = torch.arange(32) // 4, x.clone()
+    swapped[:, :, 10:26], swapped[:, :, 42:58] = x[:, :, 42:58], x[:, :, 10:26]
+
+    def turned(tone: float) -> Tensor:
+        return Change(turn=45)(torch.nn.functional.pad(x, (16,) * 4, value=tone))[0]
+
+    def row(images: Tensor, known: bool = True) -> Row:
+        scores, labels = outputs_of(model, images).lengths.max(1)
+        return {"Right": f"{int((labels == y).sum())} of 32" if known else "", "Above 0.5, %": percent(scores > 0.5)}
+
+    rows = {"Upright": row(x), "Turned 45° on black": row(turned(0)), "Turned 45° on grey": row(turned(0.5))}
+    others = {f"{n * n} shuffled patches": shuffled(x, n, torch.Generator().manual_seed(0)) for n in (2, 4)}
+    others |= {"Eyes and mouth swapped": swapped, "Strangers": strangers}
+    table("Olivetti", rows | {name: row(images, known=False) for name, images in others.items()})
 
 
 def main() -> None:
+    tables = {table.__name__: table for table in (digits, photos, speed, fashion, few, faces, parts, olivetti)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path)
-    parser.add_argument("data", nargs="*", default=list(RUNS))
-    parser.add_argument("--pictures", type=int, default=10_000, help="test images for each accuracy")
-    arguments = parser.parse_args()
+    parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
+    parser.add_argument("--model", default="pretrained:mnist-pose", help="the model of digits")
+    parser.add_argument("--fashion", default="fashion-mnist")
+    parser.add_argument("--scenes", type=Path, default=Path(os.environ.get("CAPSNET_DATA", "."), "scenes"))
+    parser.add_argument("--olivetti", type=Path, default=Path("olivettifaces.mat"))
+    given = parser.parse_args()
     tune_allocator()
-    for data in arguments.data:
-        report(data, {name: trained(arguments.runs, data, name).model for name in RUNS[data]}, arguments.pictures)
+    for name in given.tables:
+        tables[name](given)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """The images of docs/pose.md.
 
-python benchmarks/pose_pictures.py RUNS docs
+python benchmarks/pose_pictures.py RUNS docs SCENES
 """
 
 import argparse
+import math
 from pathlib import Path
 
+import pose_scenes
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from pose_runs import trained
+from matplotlib.patches import Rectangle
+from pose_runs import with_parts
 from torch import Tensor
 
 import capsnet
@@ -41,6 +44,29 @@ def arrow(axes: Axes, placement: Tensor, length: float, colour: str, alpha: floa
     tip = (x - length * scale * angle.deg2rad().sin(), y - length * scale * angle.deg2rad().cos())
     style = {"arrowstyle": "-|>", "color": colour, "alpha": alpha, "shrinkA": 0, "shrinkB": 0, "lw": 1.3}
     axes.annotate("", tip, (x, y), arrowprops=style, annotation_clip=False)
+
+
+def scenes(predictor: capsnet.Predictor, folder: Path) -> Figure:
+    """The first test pictures of the benchmark, whether they are read rightly or not."""
+    test = load_data("mnist").test
+    drawn = pose_scenes.several_on_a_photo(
+        test.inputs[:, 0].numpy(), test.targets.numpy(), pose_scenes.photos_of(folder, "test"), 8
+    )
+    figure = Figure((9.6, 4.85), layout="constrained")
+    found = predictor.predict([scene.picture for scene in drawn]).objects
+    for axes, scene, objects in zip(figure.subplots(2, 4).flat, drawn, found, strict=True):
+        axes.imshow(scene.picture, cmap="gray", vmin=0, vmax=255, extent=(0, 256, 256, 0))
+        axes.set(xticks=[], yticks=[], xlim=(0, 256), ylim=(256, 0))
+        for one in objects:
+            corner, sides = (one["x"] - one["width"] / 2, one["y"] - one["height"] / 2), (one["width"], one["height"])
+            axes.add_patch(Rectangle(corner, *sides, angle=-one["angle"], rotation_point="center", ec=WHOLE, fc="none"))
+            reach, turn = one["height"] / 2 + 10, math.radians(one["angle"])
+            top, box = (
+                (one["x"] - reach * math.sin(turn), one["y"] - reach * math.cos(turn)),
+                {"fc": WHOLE, "ec": "none", "pad": 1.5},
+            )
+            axes.text(*top, one["label"], ha="center", va="center", fontsize=9, bbox=box, clip_on=True)
+    return figure
 
 
 def digits(model: Pose) -> Figure:
@@ -86,11 +112,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("scenes", type=Path)
     arguments = parser.parse_args()
-    for draw, run in ((digits, ("mnist", "pose")), (faces, ("faces", "pose with parts"))):
-        model = trained(arguments.runs, *run).model.eval()
-        with torch.no_grad():
-            draw(model).savefig(arguments.out / f"pose-{draw.__name__}.png", dpi=100)
+    predictor = capsnet.load("pretrained:mnist-pose")
+    with torch.no_grad():
+        scenes(predictor, arguments.scenes).savefig(arguments.out / "pose-scenes.jpg", dpi=100)
+        digits(predictor.model).savefig(arguments.out / "pose-digits.png", dpi=100)
+    model = with_parts(arguments.runs).model.eval()
+    with torch.no_grad():
+        faces(model).savefig(arguments.out / "pose-faces.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ def test_onnx_takes_raw_values_at_any_batch_size_and_names_the_classes(name, tmp
         lengths, poses = session.run(["lengths", "poses"], {"input": batch})
         np.testing.assert_allclose(lengths, expected.scores, atol=1e-4)
         np.testing.assert_allclose(poses, expected.poses, atol=1e-4)
+        for name, values in (expected.pose or {}).items():
+            np.testing.assert_allclose(session.run([name], {"input": batch})[0], values, atol=0.02)
 
 
 @pytest.mark.parametrize("name", tiny.CLASSIFIERS)

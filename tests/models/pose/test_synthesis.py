@@ -32,7 +32,7 @@ def test_an_object_put_back_on_its_canvas_is_its_image(kind):
 @pytest.mark.parametrize("grounds", [0, 0.9])
 def test_each_object_lies_where_its_frame_says(grounds):
     x, options = corners(), PoseOptions(objects="ink", grounds=grounds, distortion=0)
-    scenes = make_scenes(x, torch.arange(32), options, 28)
+    scenes = make_scenes(x, torch.arange(32), options)
     pictures = scenes.pictures - scenes.pictures.flatten(1).median(1).values.view(-1, 1, 1, 1)
     seen = views_from(pictures, scenes.frames, (28, 28), 28).flatten(2)
     counted = scenes.present & scenes.whole.unsqueeze(1) & (scenes.frames[..., :2].abs().amax(-1) < 20)

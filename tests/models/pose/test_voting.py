@@ -8,6 +8,7 @@ from capsnet import CapsnetError
 from capsnet.models import Batch
 from capsnet.models.pose import FramedPose, VotingPose
 from capsnet.models.pose.objects import Objects, explained_away
+from capsnet.models.pose.replay import HardSamples
 from capsnet.models.pose.views import Pyramid, with_even_contrast
 from capsnet.nn.geometric.poses import make_poses
 
@@ -29,11 +30,12 @@ def test_an_option_of_the_framed_design_selects_it(option):
 )
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_any_picture_with_any_labels_gives_finite_gradients(shape, objects, count, multi_label):
-    model, x = create(shape, objects=objects, multi_label=multi_label), torch.rand(count, *shape)
+    model, x = create(shape, objects=objects), torch.rand(count, *shape)
     target = torch.rand(count, 3).round() if multi_label else torch.arange(count) % 3
     with torch.autocast("cpu", torch.bfloat16, enabled=multi_label):
         loss, output = model.training_loss(Batch(x=x, clean=x, target=target), 0.01), model.eval()(x[:1])
     loss.backward()
+    assert model.options.multi_label == multi_label
     assert (output.poses.dtype, bool(output.poses.isfinite().all())) == (torch.float32, True)
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
@@ -41,7 +43,7 @@ def test_any_picture_with_any_labels_gives_finite_gradients(shape, objects, coun
 def test_a_large_picture_is_answered_alike_alone_and_beside_a_fuller_one():
     model, x = create().double().eval(), torch.rand(3, 1, 50, 70, dtype=torch.float64)
     with torch.no_grad():
-        model.voter.offsets[3] = 0.5  # so that some peaks pass for objects, and some do not
+        model.voter.offsets[3] = -2.6  # so that some peaks pass for objects, and some do not
         x[1, :, 20:] = 0
         counts = [model.search(one[None])[0].kept.shape[1] for one in x]
         torch.testing.assert_close(torch.cat([model(one[None]).poses for one in x]), model(x).poses)
@@ -80,3 +82,13 @@ def test_a_whole_explains_away_its_strokes_and_not_its_neighbours():
 def test_of_equals_one_stays_and_one_that_has_lost_explains_nothing():
     assert kept_of((0, 28, 0.9), (0, 28, 0.9)) == [True, False]
     assert kept_of((0, 28, 0.9), (8, 28, 0.8), (16, 28, 0.7)) == [True, False, True]
+
+
+def test_the_hardest_samples_come_again_with_their_labels():
+    hard, x = HardSamples((1, 2, 2), 5), torch.arange(64.0).view(-1, 1, 1, 1).expand(-1, 1, 2, 2)
+    target = torch.arange(64) % 5
+    for _ in range(2):
+        more, labels = hard.around(x, target, 20)
+        assert (more[:, 0, 0, 0] % 5).tolist() == labels.tolist()
+        hard.keep_hardest(x, target, torch.arange(64.0))
+    assert (set(more[:20].flatten().tolist()), torch.equal(more[20:-20], x)) == ({62, 63}, True)

@@ -20,9 +20,7 @@ def trained_on(source_shape, name="pose"):
     preprocessing = Preprocessing((1, 20, 20), high=255.0, depth="uint8", source_shape=source_shape)
     framed = {"frames": 8} if name == "pose" else {}
     model = create_model(name, input_shape=(1, 20, 20), num_classes=3, **tiny.NARROW[name] | framed)
-    return TrainedModel(
-        model=model, classes=(0, 1, 2), task="single-label", preprocessing=preprocessing
-    )
+    return TrainedModel(model=model, classes=(0, 1, 2), task="single-label", preprocessing=preprocessing)
 
 
 @pytest.mark.parametrize(("source_shape", "scale"), [((1, 20, 20), 3), ((1, 30, 120), 1), (None, 1)])

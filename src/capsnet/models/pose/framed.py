@@ -27,6 +27,7 @@ _PART_CODE = 4.0  # the size of the one-hot code that tells which part a capsule
 class FramedPose(Pose):
     """One capsule for each class, routed from children that may each see as little as one part."""
 
+    is_framed = True
     recipe = TrainingDefaults(optimizer="muon", learning_rate=7e-3, batch_size=64, augmentation={}, upright=True)
 
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: PoseOptions, backend: str) -> None:

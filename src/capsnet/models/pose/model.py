@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -23,22 +23,19 @@ class Pose(CapsuleModel):
 
     Options = PoseOptions
     geometric = True
-    free_options = ("multi_label", "upright", "looks", "objects", "grounds", "replay", "distortion")
+    free_options = ("upright", "looks", "objects", "grounds", "replay", "distortion")
 
+    is_framed: ClassVar[bool]
     decoder: PoseDecoder | None
 
     def __new__(cls, input_shape: Any = None, num_classes: Any = None, options: Any = None, *_: Any, **__: Any) -> Self:
-        from capsnet.models import pose  # which imports this module
-
-        design: Any = cls if cls is not Pose else pose.FramedPose if options.is_framed else pose.VotingPose
+        design: Any = cls
+        if cls is Pose:
+            design = next(one for one in Pose.__subclasses__() if one.is_framed == options.is_framed)
         return super().__new__(design)
 
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, options: PoseOptions, backend: str) -> None:
         super().__init__(input_shape, num_classes, resolve(options, input_shape), backend)
-
-    @classmethod
-    def options_for_labels(cls, multi_label: bool) -> dict[str, object]:
-        return {"multi_label": multi_label}
 
     @torch.no_grad()
     def standardise_like(self, x: Tensor) -> None:

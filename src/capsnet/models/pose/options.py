@@ -26,7 +26,7 @@ class PoseOptions(ModelOptions):
     width: Count = 8
     clutter: Share | None = None
     decoder_widths: Annotated[tuple[Count, ...], msgspec.Meta(max_length=100)] = (128, 256)
-    multi_label: bool = False  # the trainer sets it from the data
+    multi_label: bool = False  # training sets it from the targets
 
     # The voting design
     upright: bool = False

@@ -18,6 +18,7 @@ from capsnet.nn.geometric.poses import centres, compose, invert, make_poses
 LOG_ZOOM = 0.48  # sizes within one level of the pyramid, an octave, with some overlap
 SCENE = 2  # a scene's side, in objects
 
+_UNIT = 28
 _LIGHTEST_GROUND = 0.55
 _THINNED, _SCRAMBLED, _MISSIZED = 5, 16, 24  # one scene in so many
 
@@ -34,9 +35,9 @@ class Scenes(NamedTuple):
     on_grounds: int  # how many scenes
 
 
-def make_scenes(x: Tensor, target: Tensor, options: PoseOptions, unit: int) -> Scenes:
-    """Images (B, C, H, W) to scenes in which an image's longer side has about `unit` pixels."""
-    count, kind = len(x), options.objects or "cutouts"
+def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
+    """Images (B, C, H, W) to scenes in which an image's longer side has about 28 pixels, times the detail."""
+    count, kind, unit = len(x), options.objects or "cutouts", _UNIT * (options.detail or 1)
     busy, side = math.ceil(options.grounds * count), SCENE * unit
     if max(x.shape[2:]) > unit:
         size = [max(1, round(length * unit / max(x.shape[2:]))) for length in x.shape[2:]]

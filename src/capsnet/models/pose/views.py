@@ -10,6 +10,8 @@ from capsnet.nn.geometric.poses import centres
 from capsnet.nn.geometric.refiner import views_from
 from capsnet.nn.geometric.trunk import COARSEST
 
+VOTING_UNIT = 24  # the pixels of an object, as the cells see it
+
 _LONGEST_STEP = 1.7  # pixels from one sample to the next; longer steps would skip thin strokes
 _FAINTEST = 0.02  # a deviation below this is grain, and is not brought up to full contrast
 

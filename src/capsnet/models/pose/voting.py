@@ -8,44 +8,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from capsnet.models.base import Batch, TrainingDefaults
-from capsnet.models.detection.base import weighted_mean
 from capsnet.models.detection.objects import take, times_angle
-from capsnet.models.pose import voting_losses as losses
 from capsnet.models.pose.cutouts import kind_of
 from capsnet.models.pose.model import Pose
 from capsnet.models.pose.objects import Level, Objects, explained_away, zoomed
 from capsnet.models.pose.options import PoseOptions
 from capsnet.models.pose.replay import HardSamples
-from capsnet.models.pose.synthesis import SCENE, Scenes, make_scenes, with_empty_scenes
+from capsnet.models.pose.synthesis import make_scenes
 from capsnet.models.pose.tracing import ClassVotes, class_votes
-from capsnet.models.pose.views import Pyramid, in_tones_of, with_even_contrast, with_local_contrast
-from capsnet.models.pose.voting_losses import Look, Reading
+from capsnet.models.pose.views import VOTING_UNIT, Pyramid, in_tones_of, with_even_contrast, with_local_contrast
+from capsnet.models.pose.voting_losses import Look
+from capsnet.models.pose.voting_training import learn_looks, learn_votes
 from capsnet.nn.geometric.capsules import mean_pose
 from capsnet.nn.geometric.cells import CellRouting, CellVoter, CellVotes
 from capsnet.nn.geometric.detector import TURNS
-from capsnet.nn.geometric.poses import POSE_DIM, Placed, compose, invert
+from capsnet.nn.geometric.poses import POSE_DIM, Placed, compose
 from capsnet.nn.geometric.refiner import PoseRefiner
 from capsnet.nn.geometric.trunk import COARSEST, Trunk
 from capsnet.nn.losses import squared_error
 from capsnet.nn.tracing import Trace
 from capsnet.ops.checks import without_autocast
 
-_VOTING_UNIT, _LOOKING_UNIT, _WINDOW = 24, 28, 32  # the pixels of an object for each network, and of a look
-_SCENE_UNIT = 28
+_LOOKING_UNIT, _WINDOW = 28, 32  # the pixels of an object in a look, and of the look
 _LARGEST_IN_A_LEVEL = 1.5
 _LEAST_SUPPORT = 0.08  # for a look
 _SURE_SUPPORT = 0.7
 _MOST_IN_A_LEVEL = 512
 _ON_A_GROUND = 0.05  # of a loss there is put down to the image, and the rest to the ground
-_TWINS, _ON_PARTS = 6, 9  # one object in so many gets such a look too
-_TWIN_WEIGHT, _PRESENCE_WEIGHT = 3.0, 3.0
-_VOTING_SHARE = 5  # the cells learn from one scene in so many, and need no more
 
 
 class VotingPose(Pose):
     """Any number of objects. A class capsule is the best object of its class."""
 
     training_state = ("hard.images", "hard.targets", "hard.written")
+    is_framed = False
     recipe = TrainingDefaults(
         optimizer="muon", learning_rate=5e-3, batch_size=128, augmentation={}, upright=True, least_epoch=256
     )
@@ -55,8 +51,8 @@ class VotingPose(Pose):
         options, channels = self.options, input_shape[0]
         self.side, pooled = max(input_shape[1:]), options.routing == "uniform"
         self.trunk = Trunk(channels, TURNS * math.ceil(0.75 * options.width), turned=True)
-        self.voter = CellVoter(self.trunk.out_channels, _VOTING_UNIT, 2)
-        self.routing = CellRouting(2, 0.7 * _VOTING_UNIT, 0 if pooled else options.iterations)
+        self.voter = CellVoter(self.trunk.out_channels, VOTING_UNIT, 2)
+        self.routing = CellRouting(2, 0.7 * VOTING_UNIT, 0 if pooled else options.iterations)
         self.values = [1, num_classes, num_classes, 2, 2 * (options.class_dim - POSE_DIM)]
         seen, window = 2 * channels * options.detail**2, (_WINDOW, _WINDOW)
         self.refiner = PoseRefiner(seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled)
@@ -67,6 +63,7 @@ class VotingPose(Pose):
         """Note the training images' canvas, and which kind of objects they hold."""
         super().standardise_like(x)
         self.options = replace(self.options, objects=self.options.objects or kind_of(x))
+        self.hard.written.zero_()
 
     def standardised(self, x: Tensor) -> Tensor:
         """Each window gets its own contrast, so the batch is only checked."""
@@ -82,7 +79,7 @@ class VotingPose(Pose):
     def search(self, x: Tensor) -> tuple[Objects, list[Level]]:
         """The candidates in images of any size, and the votes behind them, level after level."""
         steps = self._steps(x.shape[2], x.shape[3])
-        pyramid = Pyramid(x, steps[-1] * _LARGEST_IN_A_LEVEL / self.options.detail)
+        pyramid = Pyramid(x, steps[-1] * max(1, _LARGEST_IN_A_LEVEL / self.options.detail))
         levels = [self._level(pyramid, step) for step in steps]
         frames = torch.cat([zoomed(times_angle(level.passes[-1].poses, 0.5), level.step) for level in levels], 1)
         support = torch.cat([level.passes[-1].couplings.sum(-1) for level in levels], 1)
@@ -112,12 +109,13 @@ class VotingPose(Pose):
 
     def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
         """Each image is taken to be upright and centred, and is put in a scene, where its pose is thus known."""
+        self.options = replace(self.options, multi_label=batch.target.ndim == 2)
         replayed = int(self.options.replay * len(batch.x) / 2)
         x, target = self.hard.around(self.standardised(batch.x), batch.target, replayed)
         with torch.no_grad(), without_autocast(x.device):
-            scenes = make_scenes(x, target, self.options, _SCENE_UNIT * self.options.detail)
-        scenes, vote_loss, voted, false = self._learn_votes(scenes)
-        look_loss, reading = self._learn_looks(scenes, target, voted, false)
+            scenes = make_scenes(x, target, self.options)
+        scenes, vote_loss, voted, false = learn_votes(self, scenes)
+        look_loss, reading = learn_looks(self, scenes, target, voted, false)
         fresh = slice(replayed, len(x) - replayed)
         if self.training:
             reading.class_loss[: scenes.on_grounds] *= _ON_A_GROUND
@@ -128,73 +126,25 @@ class VotingPose(Pose):
         shown = (scenes.present[:, 0] & scenes.whole)[fresh].view(-1, 1, 1, 1)
         return vote_loss + look_loss + reconstruction_weight * squared_error(drawn * shown, batch.clean * shown)
 
-    def _learn_votes(self, scenes: Scenes) -> tuple[Scenes, Tensor, Tensor, Tensor]:
-        """The scenes with some empty ones added; the cells' loss; the scenes that they saw; a false vote in each."""
-        total, step = len(scenes.pictures), _SCENE_UNIT * self.options.detail / _VOTING_UNIT
-        count, empty = math.ceil(total / _VOTING_SHARE), math.ceil(scenes.on_grounds / _VOTING_SHARE)
-        # They learn mostly from scenes on grounds, and from some of the plain ones that follow those.
-        first = min(max(0, scenes.on_grounds - 2 * count // 3), total - count)
-        rows = torch.arange(total + empty, device=scenes.pictures.device)
-        rows = torch.cat([rows[first : first + count], rows[total:]])
-        with torch.no_grad(), without_autocast(rows.device):
-            scenes = with_empty_scenes(scenes, empty, self.options.detail)
-        said = self._votes(Pyramid(scenes.pictures[rows], step).whole(step, (SCENE * _VOTING_UNIT,) * 2))
-        truth, present = zoomed(scenes.frames[rows], 1 / step), scenes.present[rows]
-        false = zoomed(losses.false_votes(said, truth, present), step)
-        return scenes, losses.vote_loss(said, truth, scenes.sides[rows], present), rows, false
-
-    def _learn_looks(self, scenes: Scenes, target: Tensor, voted: Tensor, false: Tensor) -> tuple[Tensor, Reading]:
-        """A look at each object, a second at the last few, and looks at the `false` votes and at parts of objects."""
-        count, twins = len(target), len(target) // _TWINS
-        each = torch.arange(count, device=target.device)
-        near, parts = torch.cat([each, each[count - twins :]]), each[::_ON_PARTS]
-        truth, axes = scenes.frames[:, 0], self._axes(scenes.pictures[:count], scenes.frames[:count, 0])
-        frames = torch.cat([losses.frames_near(truth[near], axes[near]), false, losses.frames_on_parts(truth[parts])])
-        rows = torch.cat([near, voted, parts])
-        look = self._look(Pyramid(scenes.pictures[rows], 1), frames.unsqueeze(1))
-        presence = losses.presence_loss(look.presence[:, 0], frames, scenes, rows) / count
-
-        look, frames = Look(*(part[: len(near), 0] for part in look)), frames[: len(near)]
-        reading = losses.reading_of(look, compose(invert(frames), truth[near]), scenes.sides[near, 0], target[near])
-        counted = (scenes.present[:, 0] & scenes.whole)[near].to(frames.dtype)
-        reading.class_loss.mul_(counted)
-        # How a class "usually lies" is vague by some degrees, and yet two looks at one object should agree.
-        apart = (reading.turn_error[count - twins : count] - reading.turn_error[count:]).abs().clamp(max=0.2)
-        loss = weighted_mean(reading.loss, counted) + _TWIN_WEIGHT * weighted_mean(apart, counted[count:])
-        return loss + _PRESENCE_WEIGHT * presence, reading
-
-    @torch.no_grad()
-    def _axes(self, pictures: Tensor, frames: Tensor) -> Tensor:
-        """The cos and sin (B, 2) of twice the angle that the cells vote for, for the object at each frame.
-
-        A look along the true axis would give the class away: a 7 that lies 30° off its frame would seem to be a 2.
-        """
-        with without_autocast(pictures.device):
-            size = (_VOTING_UNIT, _VOTING_UNIT)
-            seen = Pyramid(pictures, 1).views(times_angle(frames, 0).unsqueeze(1), size, _VOTING_UNIT)[:, 0]
-        self.trunk.eval()  # these close views must not move its statistics
-        said = self._votes(seen)
-        self.trunk.train(self.training)
-        return (said.votes[:, 2:4] * said.logits.softmax(1).unsqueeze(1)).sum(2)
-
     def _steps(self, height: int, width: int) -> list[float]:
         """The levels, an octave apart, up to that of an object that fills the image."""
         largest = 1.4 * min(max(height, width), 2 * min(height, width)) / self.side
         count = 1 + max(0, math.ceil(math.log2(largest / _LARGEST_IN_A_LEVEL)))
-        return [self.side / _VOTING_UNIT * 2**level for level in range(count)]
+        return [self.side / VOTING_UNIT * 2**level for level in range(count)]
 
     def _most(self, size: tuple[int, ...], step: float) -> int:
         """How many candidates a level has room for."""
-        room = math.prod(size) / (step * _VOTING_UNIT) ** 2
+        room = math.prod(size) / (step * VOTING_UNIT) ** 2
         return 1 if room <= 1.2 else min(math.ceil(2 * room), _MOST_IN_A_LEVEL)
 
     def _level(self, pyramid: Pyramid, step: float) -> Level:
         height, width = (math.ceil(side / step / COARSEST + 0.5) * COARSEST for side in pyramid.size)
-        said = self._votes(pyramid.whole(step, (height, width)))
+        said = self.vote(pyramid.whole(step, (height, width)))
         with without_autocast(said.votes.device):
             return Level(step, said, *self.routing.passes(said, _LEAST_SUPPORT, self._most(pyramid.size, step)))
 
-    def _votes(self, seen: Tensor) -> CellVotes:
+    def vote(self, seen: Tensor) -> CellVotes:
+        """The votes of the cells of one level."""
         with without_autocast(seen.device):
             seen = with_local_contrast(seen)
         maps = self.trunk(seen)
@@ -206,7 +156,7 @@ class VotingPose(Pose):
         upright, looks, ends, corrected = self.options.upright, [], [], []
         for number in range(self.options.looks):
             frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
-            looks.append(look := self._look(pyramid, frames if end > 0 else _negated(frames, 2)))
+            looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2)))
             ends.append(end * look.forwards)
             frames = compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
             corrected.append(frames)
@@ -220,7 +170,8 @@ class VotingPose(Pose):
         presence = trust * look.presence.sigmoid()
         return Objects(frames, look.sides, presence, chances, (forwards >= 0) | upright, content, kept)
 
-    def _look(self, pyramid: Pyramid, frames: Tensor) -> Look:
+    def look(self, pyramid: Pyramid, frames: Tensor) -> Look:
+        """What is seen at each of the frames (B, K, 5)."""
         detail = self.options.detail
         with without_autocast(frames.device):
             views = pyramid.views(frames, (_WINDOW * detail,) * 2, _LOOKING_UNIT * detail)

@@ -36,8 +36,8 @@ class Viewpoint(Study):
     method = (
         "Training images are only shifted, by up to 6 pixels in 28 on a larger canvas, and so are the clean ones. "
         "Affine copies are also turned by up to 20°, sheared by up to 0.2 and scaled by 0.8 to 1.2 on each axis. "
-        "Any turn is the mean over twelve angles, of the first 1,000 images. A pose model sees its images in "
-        "turned frames, so a CNN trained through the full turn is one of its rivals."
+        "Any turn is the mean over twelve angles, of the first 1,000 images. A pose model turns its training "
+        "images itself, so a CNN trained through the full turn is one of its rivals."
     )
 
     def __init__(self, material: StudyData) -> None:

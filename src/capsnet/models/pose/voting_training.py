@@ -1,0 +1,85 @@
+"""Which scenes the voting design's cells learn from, and where its looks are sent."""
+
+import math
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from capsnet.models.detection.base import weighted_mean
+from capsnet.models.detection.objects import times_angle
+from capsnet.models.pose import voting_losses as losses
+from capsnet.models.pose.objects import zoomed
+from capsnet.models.pose.synthesis import SCENE, Scenes, with_empty_scenes
+from capsnet.models.pose.views import VOTING_UNIT, Pyramid
+from capsnet.models.pose.voting_losses import Look, Reading
+from capsnet.nn.geometric.cells import CellVotes
+from capsnet.nn.geometric.poses import compose, invert
+from capsnet.nn.geometric.trunk import Trunk
+from capsnet.ops.checks import without_autocast
+
+_TWINS, _ON_PARTS = 6, 9  # one object in so many gets such a look too
+_TWIN_WEIGHT, _PRESENCE_WEIGHT = 3.0, 3.0
+_VOTING_SHARE = 5  # the cells learn from one scene in so many, and need no more
+
+
+class Learner(Protocol):
+    options: Any
+    trunk: Trunk
+    training: bool
+
+    def vote(self, seen: Tensor) -> CellVotes: ...
+
+    def look(self, pyramid: Pyramid, frames: Tensor) -> Look: ...
+
+
+def learn_votes(model: Learner, scenes: Scenes) -> tuple[Scenes, Tensor, Tensor, Tensor]:
+    """The scenes with some empty ones added; the cells' loss; the scenes that they saw; a false vote in each."""
+    total, step = len(scenes.pictures), scenes.pictures.shape[3] / (SCENE * VOTING_UNIT)
+    count, empty = math.ceil(total / _VOTING_SHARE), math.ceil(scenes.on_grounds / _VOTING_SHARE)
+    # They learn mostly from scenes on grounds, and from some of the plain ones that follow those.
+    first = min(max(0, scenes.on_grounds - 2 * count // 3), total - count)
+    rows = torch.arange(total + empty, device=scenes.pictures.device)
+    rows = torch.cat([rows[first : first + count], rows[total:]])
+    with torch.no_grad(), without_autocast(rows.device):
+        scenes = with_empty_scenes(scenes, empty, model.options.detail)
+    said = model.vote(Pyramid(scenes.pictures[rows], step).whole(step, (SCENE * VOTING_UNIT,) * 2))
+    truth, present = zoomed(scenes.frames[rows], 1 / step), scenes.present[rows]
+    false = zoomed(losses.false_votes(said, truth, present), step)
+    return scenes, losses.vote_loss(said, truth, scenes.sides[rows], present), rows, false
+
+
+def learn_looks(model: Learner, scenes: Scenes, target: Tensor, voted: Tensor, false: Tensor) -> tuple[Tensor, Reading]:
+    """A look at each object, a second at the last few, and looks at the `false` votes and at parts of objects."""
+    count, twins = len(target), len(target) // _TWINS
+    each = torch.arange(count, device=target.device)
+    near, parts = torch.cat([each, each[count - twins :]]), each[::_ON_PARTS]
+    truth, axes = scenes.frames[:, 0], _axes(model, scenes.pictures[:count], scenes.frames[:count, 0])
+    frames = torch.cat([losses.frames_near(truth[near], axes[near]), false, losses.frames_on_parts(truth[parts])])
+    rows = torch.cat([near, voted, parts])
+    look = model.look(Pyramid(scenes.pictures[rows], 1), frames.unsqueeze(1))
+    presence = losses.presence_loss(look.presence[:, 0], frames, scenes, rows) / count
+
+    look, frames = Look(*(part[: len(near), 0] for part in look)), frames[: len(near)]
+    reading = losses.reading_of(look, compose(invert(frames), truth[near]), scenes.sides[near, 0], target[near])
+    counted = (scenes.present[:, 0] & scenes.whole)[near].to(frames.dtype)
+    reading.class_loss.mul_(counted)
+    # How a class "usually lies" is vague by some degrees, and yet two looks at one object should agree.
+    apart = (reading.turn_error[count - twins : count] - reading.turn_error[count:]).abs().clamp(max=0.2)
+    loss = weighted_mean(reading.loss, counted) + _TWIN_WEIGHT * weighted_mean(apart, counted[count:])
+    return loss + _PRESENCE_WEIGHT * presence, reading
+
+
+@torch.no_grad()
+def _axes(model: Learner, pictures: Tensor, frames: Tensor) -> Tensor:
+    """The cos and sin (B, 2) of twice the angle that the cells vote for, for the object at each frame.
+
+    A look along the true axis would give the class away: a 7 that lies 30° off its frame would seem to be a 2.
+    """
+    with without_autocast(pictures.device):
+        size = (VOTING_UNIT, VOTING_UNIT)
+        seen = Pyramid(pictures, 1).views(times_angle(frames, 0).unsqueeze(1), size, VOTING_UNIT)[:, 0]
+    model.trunk.eval()  # these close views must not move its statistics
+    said = model.vote(seen)
+    model.trunk.train(model.training)
+    return (said.votes[:, 2:4] * said.logits.softmax(1).unsqueeze(1)).sum(2)
