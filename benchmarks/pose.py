@@ -168,7 +168,7 @@ def speed(given: argparse.Namespace) -> None:
 def fashion(given: argparse.Namespace) -> None:
     """The steps are set so that the two train for equally long."""
     data, (x, y) = load_data(given.fashion, DataOptions(val_fraction=0.005)), split_of(given.fashion)
-    data, runs = dataclasses.replace(data, test=None), {"pose": POSE | {"steps": 1500, "batch_size": 64}}
+    data, runs = dataclasses.replace(data, test=None), {"pose": POSE | {"steps": 800, "batch_size": 64}}
     runs["CNN"] = TURNED_CNN | {"steps": 6000}
     models = {name: trained(given.runs / f"fashion-{name}", data, **how).model for name, how in runs.items()}
     table(

@@ -38,7 +38,7 @@ def pose_of(prediction, classes):
 def test_it_reads_mnist_at_any_turn(predictor):
     test = load_data("mnist").test.subset(slice(300))
     turned, _ = Change(turn=ANY_TURN)(test.take(slice(None)))
-    assert (predictor.predict(as_bytes(turned)).scores.argmax(1) == test.targets).float().mean() > 0.95
+    assert (predictor.predict(as_bytes(turned)).scores.argmax(1) == test.targets).float().mean() > 0.97
 
 
 @pytest.mark.parametrize("clutter", [0, 8])
@@ -83,7 +83,7 @@ def test_two_objects_get_a_class_and_a_pose_each(predictor, digits):
 
 def test_the_votes_that_count_come_from_all_over_and_meet_at_the_object(predictor, digits):
     model, x, digit = predictor.model.eval(), digits[0][:1], int(digits[1][0])
-    (trace,), children = model.trace(x), model.children_of(model.standardised(x))
-    strongest, centre = trace.couplings[-1, 0, :, digit].topk(40).indices, trace.poses[0, digit, :2]
+    (trace,), children = model.trace(x), model.class_votes(x).children
+    strongest, centre = trace.couplings[-1, 0, :, digit].topk(12).indices, trace.poses[0, digit, :2]
     votes, places = trace.votes[0, strongest, digit, :2], children.poses[0, strongest, :2]
     assert (votes - centre).norm(dim=1).mean() < (places - centre).norm(dim=1).mean() / 3

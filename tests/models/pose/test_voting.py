@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from capsnet.models.pose.objects import Objects, explained_away
 from capsnet.models.pose.replay import HardSamples
 from capsnet.models.pose.views import Pyramid, with_even_contrast
 from capsnet.nn.geometric.poses import make_poses
+from tests.explain.subjects import digit
 
 
 def create(shape=(1, 20, 20), **options):
@@ -41,10 +43,10 @@ def test_any_picture_with_any_labels_gives_finite_gradients(shape, objects, coun
 
 
 def test_a_large_picture_is_answered_alike_alone_and_beside_a_fuller_one():
-    model, x = create().double().eval(), torch.rand(3, 1, 50, 70, dtype=torch.float64)
+    model, x = capsnet.load("pretrained:mnist-pose").model.double(), torch.zeros(2, 1, 56, 84, dtype=torch.float64)
+    x[:, 0] = torch.tensor(np.tile(digit(4), (2, 3)) / 255)
     with torch.no_grad():
-        model.voter.offsets[3] = -2.6  # so that some peaks pass for objects, and some do not
-        x[1, :, 20:] = 0
+        x[1, :, 28:] = 0
         counts = [model.search(one[None])[0].kept.shape[1] for one in x]
         torch.testing.assert_close(torch.cat([model(one[None]).poses for one in x]), model(x).poses)
     assert len(set(counts)) > 1
