@@ -26,6 +26,14 @@ def test_explain_works_with_the_packaged_model_and_spares_an_earlier_page(capsne
     assert '"answer": [{"length": 0.9' in Path("my.html").read_text("utf-8")
 
 
+def test_a_heat_map_warns_of_what_is_left_out_or_inverted(capsnet_command):
+    Path("broken.png").write_bytes(b"no image")
+    words = ["explain", "pretrained:mnist", "paper.jpg", "broken.png", "--skip-unreadable", "--out", "a.png", "--json"]
+    _, output, remarks = capsnet_command(*words)
+    left_out, inverted = json.loads(output)["warnings"]
+    assert ("broken.png" in left_out, "Pass --invert" in inverted, "broken.png" in remarks) == (True, True, True)
+
+
 def test_predict_gives_the_hint_in_every_form(capsnet_command):
     words = ["predict", "pretrained:mnist", "seven.png", "paper.jpg"]
     _, output, remarks = capsnet_command(*words)
@@ -64,6 +72,7 @@ def test_a_pose_models_answer_has_its_pose_in_every_form(capsnet_command):
         ("pretrained:mnist pretrained:mnist seven.png", "one run"),
         ("pretrained:mnist seven.png --out nowhere/a.html", "no folder nowhere"),
         ("pretrained:mnist seven.png --top 0", "--top"),
+        ("pretrained:mnist seven.png --top 2 --out a.png", "--top is for the page"),
     ],
 )
 def test_a_mistake_gives_status_2_and_no_page(capsnet_command, words, message):

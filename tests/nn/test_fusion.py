@@ -3,7 +3,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from capsnet.nn import fusion
+from capsnet.nn import PrimaryCapsules, fusion
 from capsnet.nn.stages import Stage, Window, build_stages
 
 STAGES = [Stage(12, Window((3, 3), (2, 2))), Stage(16, Window((3, 3), (1, 1)))]
@@ -26,6 +26,21 @@ def test_training_gives_what_the_layers_give_one_by_one(activation, pools):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
     gradients = (torch.autograd.grad(y, list(net.parameters()), grad) for y, net in ((found, fused), (wanted, plain)))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def test_primary_capsules_normalise_as_their_hooked_layer_does():
+    fused, x = PrimaryCapsules(3, 4, 4, 1, batch_norm=True), both_ways()[2].requires_grad_()
+    plain = deepcopy(fused)
+    plain.norm.register_forward_hook(lambda *_: None)
+    assert "BatchNormActivation" in fusion.normalised(fused.convolution(x), deepcopy(fused.norm)).grad_fn.name()
+    outputs, grad = [fused(x), plain(x)], torch.randn(16, 33 * 30 * 4, 4)
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+    gradients = (
+        torch.autograd.grad(y, [x, *net.parameters()], grad) for y, net in zip(outputs, (fused, plain), strict=True)
+    )
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 

@@ -1,5 +1,6 @@
 """`capsnet explain`."""
 
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,6 +45,7 @@ def explain(
         min_score: Show the objects that score this or more. Default: the model's own threshold.
     """
     from capsnet.explain import page
+    from capsnet.explain.views.heat import heat_maps
     from capsnet.inference.predictor import load
     from capsnet.tasks.classification.finding import for_finding
     from capsnet.tasks.forward import Inputs
@@ -55,8 +57,15 @@ def explain(
     predictor, options = load(run, device=device), given(reading) if reading else {}
     predictor = for_finding(predictor, upright=upright)
     if out.suffix.lower() in _PICTURES:
-        names = _write_heat_maps(predictor, Inputs(list(inputs), options), out, limit, invert, min_score)
-        return show_json({"file": str(out), "inputs": names, "warnings": []}) if as_json else show(f"Wrote {out}.")
+        if top is not None:
+            raise CapsnetError(f"--top is for the page, and {out} is a heat map of one answer. Leave it out.")
+        warnings: list[str] = []
+        maps = heat_maps(predictor, Inputs(list(inputs), options), warnings, invert=invert, min_score=min_score)
+        names = _write_heat_maps(maps, out, limit)
+        with Display() as display:
+            display.warn(*warnings)
+        told = {"file": str(out), "inputs": names, "warnings": warnings}
+        return show_json(told) if as_json else show(f"Wrote {out}.")
     with Display() as display:
         shown: dict[str, Any] = {"top": top, "invert": invert, "limit": limit, "min_score": min_score}
         made = page(predictor, list(inputs), progress=display.progress, **shown | options)
@@ -67,12 +76,10 @@ def explain(
     return show(f"Wrote {out}. Open it in a browser.")
 
 
-def _write_heat_maps(run: Any, inputs: Any, out: Path, limit: int, invert: bool, min_score: float | None) -> list[str]:
+def _write_heat_maps(maps: Iterator[Any], out: Path, limit: int) -> list[str]:
     """One map at its own size, or several on a sheet."""
     from capsnet.data.targets.drawing import contact_sheet
-    from capsnet.explain.views.heat import heat_maps
 
-    maps = heat_maps(run, inputs, invert=invert, min_score=min_score)
     first, second, kind = next(maps, None), next(maps, None) if limit > 1 else None, _PICTURES[out.suffix.lower()]
     if first is None or (second is not None and kind == "svg"):
         raise CapsnetError(f"{out} needs one input that can be read. For several, give --out a .png or a .pdf file.")

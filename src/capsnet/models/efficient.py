@@ -10,7 +10,7 @@ from torch import Tensor
 from capsnet.models.base import TrainingDefaults, channels_last
 from capsnet.models.classifier import CapsuleModel, ModelOptions
 from capsnet.nn import Convolution
-from capsnet.nn.primary import BATCH_NORMS
+from capsnet.nn.fusion import BATCH_NORMS
 from capsnet.routing.attention import exponential_squash
 from capsnet.settings import Count
 

@@ -28,7 +28,7 @@ class MatrixOptions(ModelOptions):
 
 
 class Matrix(CapsuleModel):
-    """4×4 poses, convolutional capsules and EM routing. Choose it to compare with the 2018 paper; it is slow."""
+    """4×4 poses, convolutional capsules and EM routing. Choose it to compare with the 2018 paper."""
 
     Options = MatrixOptions
     recipe = TrainingDefaults(optimizer="adam", learning_rate=1e-2, batch_size=32)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from capsnet.nn.convolution import Convolution
-from capsnet.nn.primary import BATCH_NORMS
 from capsnet.ops.convolution import convolution
 from capsnet.ops.normalisation import batch_norm_activation
 from capsnet.ops.operators import is_exporting
 
+BATCH_NORMS = {1: torch.nn.BatchNorm1d, 2: torch.nn.BatchNorm2d, 3: torch.nn.BatchNorm3d}
 ACTIVATIONS = {"relu": torch.nn.ReLU, "silu": torch.nn.SiLU}
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -26,10 +26,15 @@ class FusedSequential(torch.nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         x, layers = input, list(self)
         while layers:
-            is_pair = len(layers) > 1 and not any(getattr(layer, kind) for layer in layers[:2] for kind in _HOOKS)
+            is_pair = len(layers) > 1 and not any(map(_has_hooks, layers[:2]))
             joint = _joint(x, *layers[:2]) if is_pair else None
             x, layers = (layers[0](x), layers[1:]) if joint is None else (joint, layers[2:])
         return x
+
+
+def normalised(x: Tensor, norm: torch.nn.Module) -> Tensor:
+    """`norm(x)`, in the kernels if it is a batch norm in training."""
+    return _by_batch(x, norm, "none") if _is_usual_norm(norm) and norm.training and not _has_hooks(norm) else norm(x)
 
 
 def _joint(x: Tensor, first: Any, second: Any) -> Tensor | None:
@@ -37,15 +42,23 @@ def _joint(x: Tensor, first: Any, second: Any) -> Tensor | None:
     if _is_usual_norm(first) and first.training:
         for name, kind in ACTIVATIONS.items():
             if type(second) is kind:
-                first.num_batches_tracked.add_(1)
-                vectors = first.weight, first.bias, first.running_mean, first.running_var
-                return batch_norm_activation(x, *vectors, first.momentum, first.eps, name)
+                return _by_batch(x, first, name)
     if type(first) is Convolution and _is_usual_norm(second) and not second.training and _is_worth_folding(x, first):
         scale = second.weight * (second.running_var + second.eps).rsqrt()
         weight, bias = first.weight * scale.view(-1, *[1] * (x.ndim - 1)), second.bias - scale * second.running_mean
         options = {name: getattr(first, name) for name in ("stride", "padding", "relu_input", "backend")}
         return convolution(x, weight, bias, **options)
     return None
+
+
+def _by_batch(x: Tensor, norm: Any, activation: str) -> Tensor:
+    norm.num_batches_tracked.add_(1)
+    vectors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return batch_norm_activation(x, *vectors, norm.momentum, norm.eps, activation)
+
+
+def _has_hooks(layer: torch.nn.Module) -> bool:
+    return any(getattr(layer, kind) for kind in _HOOKS)
 
 
 def _is_usual_norm(layer: Any) -> bool:

@@ -8,8 +8,7 @@ from torch import Tensor
 from capsnet import ops
 from capsnet.nn.checks import check_counts
 from capsnet.nn.convolution import Convolution
-
-BATCH_NORMS = {1: torch.nn.BatchNorm1d, 2: torch.nn.BatchNorm2d, 3: torch.nn.BatchNorm3d}
+from capsnet.nn.fusion import BATCH_NORMS, normalised
 
 
 class PrimaryCapsules(torch.nn.Module):
@@ -65,7 +64,7 @@ class PrimaryCapsules(torch.nn.Module):
         self.squash = squash
 
     def forward(self, features: Tensor) -> Tensor:
-        by_position = self.norm(self.convolution(features)).flatten(2).transpose(1, 2)
+        by_position = normalised(self.convolution(features), self.norm).flatten(2).transpose(1, 2)
         return self.squash(by_position.unflatten(2, (self.types, self.dim)).flatten(1, 2))
 
     def extra_repr(self) -> str:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from capsnet.errors import CapsnetError
 from capsnet.nn.convolution import Convolution
-from capsnet.nn.fusion import ACTIVATIONS, FusedSequential
-from capsnet.nn.primary import BATCH_NORMS
+from capsnet.nn.fusion import ACTIVATIONS, BATCH_NORMS, FusedSequential
 from capsnet.ops.convolution import convolution
 from capsnet.ops.normalisation import max_pool
 from capsnet.settings import Count

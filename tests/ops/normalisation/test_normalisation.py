@@ -25,7 +25,7 @@ def widened(tensors):
     return [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "silu", "none"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", [(7, 16, 9, 5), (3, 37, 3), (2, 3, 3, 5, 7)])
 def test_normalising_gives_the_references_output_statistics_and_gradients(shape, dtype, activation):

@@ -24,6 +24,7 @@ from capsnet.formatting import counted
 from capsnet.inference.predictor import Predictor, task_options
 from capsnet.models import CapsuleModel, Detector, Segmenter
 from capsnet.tasks.classification.finding import search_for
+from capsnet.tasks.classification.polarity import inversion_warnings, looks_inverted
 from capsnet.tasks.detection.prediction import detect_each
 from capsnet.tasks.detection.scale import as_tensor
 from capsnet.tasks.forward import Inputs
@@ -152,35 +153,46 @@ def heat_map(
     Returns:
         The map. Its `image()` is the overlay with a colour key, and `figure()` gives the same for saving as PDF.
     """
-    found = list(islice(heat_maps(run, Inputs(sample, reading), invert=invert, min_score=min_score), 2))
+    found = list(islice(heat_maps(run, Inputs(sample, reading), [], invert=invert, min_score=min_score), 2))
     if len(found) != 1:
         raise CapsnetError("A heat map is of one input, and got several or none. Give one.")
     return found[0]
 
 
-def heat_maps(run: Run, inputs: Inputs, *, invert: bool = False, min_score: float | None = None) -> Iterator[HeatMap]:
+def heat_maps(
+    run: Run, inputs: Inputs, warnings: list[str], *, invert: bool = False, min_score: float | None = None
+) -> Iterator[HeatMap]:
+    """A map for each input in turn. What there is to say about the inputs is added to `warnings` on the way."""
+
+    def noted(parts: Iterator[Any]) -> Iterator[Any]:
+        for part in parts:
+            warnings.extend(part.warnings)
+            yield part
+
     predictor = open_run(run, (CapsuleModel, Detector, Segmenter))
     task_options(get_task(predictor.task), {}, invert=invert, min_score=min_score)
     if isinstance(predictor.model, Detector):
-        for found in (found for part in detect_each(predictor, inputs, min_score) for found in part.pictures):
+        for found in (found for part in noted(detect_each(predictor, inputs, min_score)) for found in part.pictures):
             x, heat = as_tensor(found.picture), object_occlusion(predictor.model, found.picture, found.rows)
             answer = counted(len(found.rows), "object")
             yield HeatMap(found.name, answer, x, _resized(heat, x.shape[1:]), "score lost when covered")
     elif isinstance(predictor.model, Segmenter):
-        for given, case, _ in (case for part in segment_each(predictor, inputs) for case in part.cases):
+        for given, case, _ in (case for part in noted(segment_each(predictor, inputs)) for case in part.cases):
             model, x = predictor.model, torch.from_numpy(np.array(case.values, np.float32))
             heat = torch.from_numpy(foreground(model, prepared(model, case, predictor.preprocessing), x.shape[1:]))
             x = (x - x.min()) / (x.max() - x.min()).clamp(min=1e-30)
             yield HeatMap(given.name, "foreground", x, heat / 255, "probability")
     else:
-        yield from _of_classifier(predictor, inputs, invert)
+        yield from _of_classifier(predictor, inputs, invert, warnings)
 
 
-def _of_classifier(predictor: Predictor, inputs: Inputs, invert: bool) -> Iterator[HeatMap]:
+def _of_classifier(predictor: Predictor, inputs: Inputs, invert: bool, warnings: list[str]) -> Iterator[HeatMap]:
     model, made, multi_label = predictor.model, predictor.preprocessing, predictor.thresholds is not None
     search = search_for(predictor, inputs, invert)
+    warnings.extend(search.samples.warnings)
     for index, name in enumerate(search.samples.names):
         x = search.best_look(index)[0]
+        warnings.extend(inversion_warnings(model, [name], looks_inverted(model, x), invert))
         if made.kind == "sentence":
             words, weights, winner = word_weights(model, x, multi_label)
             yield HeatMap(

@@ -14,8 +14,9 @@ def heat_page(
     predictor: Predictor, inputs: Inputs, limit: int, min_score: float | None
 ) -> tuple[str, list[str], list[str]]:
     """The page, the names of its inputs, and warnings."""
-    entries = [_entry(one) for one in islice(heat_maps(predictor, inputs, min_score=min_score), limit + 1)]
-    warnings = [f"The page shows the first {limit:,} inputs. Raise --limit for more."] * (len(entries) > limit)
+    warnings: list[str] = []
+    entries = [_entry(one) for one in islice(heat_maps(predictor, inputs, warnings, min_score=min_score), limit + 1)]
+    warnings += [f"The page shows the first {limit:,} inputs. Raise --limit for more."] * (len(entries) > limit)
     content = render("heat.html", predictor=predictor, entries=entries[:limit], warnings=warnings)
     return content, [str(entry["name"]) for entry in entries[:limit]], warnings
 

@@ -24,7 +24,7 @@ def batch_norm_activation(
 ) -> Tensor:  # fmt: skip
     """Normalise x (B, C, *size) by its own statistics, move the running `mean` and `variance`, and activate it.
 
-    `activation` is "relu" or "silu".
+    `activation` is "relu", "silu" or "none".
     """
     vectors = (weight, bias, mean, variance)
     fit = all(v.dtype == torch.float32 and v.is_cpu and v.shape == x.shape[1:2] and v.is_contiguous() for v in vectors)

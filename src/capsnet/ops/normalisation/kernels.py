@@ -85,7 +85,7 @@ def normalise(dtype: torch.dtype, channels: int, parts: int, momentum: float, ep
         saved[0], saved[1] = mean, inverse
     for position in code.loop(*code.share(positions)):
         z = (x[position] - mean) * scale + shift
-        y[position] = z.at_least(0) if activation == "relu" else z * _sigmoid(z)
+        y[position] = z.at_least(0) if activation == "relu" else z * _sigmoid(z) if activation == "silu" else z
     return code.compile()
 
 
@@ -100,11 +100,12 @@ def sum_gradients(dtype: torch.dtype, channels: int, activation: str) -> Kernel:
     for position in code.loop(*code.share(positions)):
         centred = x[position] - mean
         z = centred * scale + shift
+        passed = grad[position]
         if activation == "relu":
-            passed = grad[position].where(zero < z, 0)
-        else:
+            passed = passed.where(zero < z, 0)
+        elif activation == "silu":
             gate = _sigmoid(z)
-            passed = grad[position] * gate * (1 + z * (1 - gate))
+            passed = passed * gate * (1 + z * (1 - gate))
         result[position] = passed
         first.value, second.value = first.value + passed, second.value + passed * centred
     sums[2 * code.part], sums[2 * code.part + 1] = first.value, second.value * saved[1]

@@ -1,8 +1,15 @@
 """What the kernels must compute."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn import functional
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": Tensor.relu_,
+    "silu": functional.silu,
+    "none": lambda x: x,
+}
 _MAX_POOLS = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
 
 
@@ -11,7 +18,7 @@ def batch_norm_activation(
     momentum: float, eps: float, activation: str,
 ) -> Tensor:  # fmt: skip
     normalised = functional.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
-    return normalised.relu_() if activation == "relu" else functional.silu(normalised)
+    return _ACTIVATIONS[activation](normalised)
 
 
 def max_pool(x: Tensor, window: tuple[int, ...]) -> Tensor:
