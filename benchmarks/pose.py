@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pose_scenes
 import torch
+from PIL import Image
 from pose_runs import CNN_OPTIONS, POSE, TURNED_CNN, local_cnn, ten_of_each, trained, with_parts
 from scipy.io import loadmat
 from torch import Tensor
@@ -145,7 +146,7 @@ def speed(given: argparse.Namespace) -> None:
     """The weights make no difference to the CNN's time."""
     pose, x = capsnet.load(given.model), Change(turn=ANY_TURN)(split_of("mnist")[0][:128])[0]
     network = capsnet.create_model("cnn", input_shape=(1, 28, 28), num_classes=10, **CNN_OPTIONS).eval()
-    cnn, one, large = dataclasses.replace(pose, model=network), as_bytes(x[:1]), torch.rand(1, 1, 256, 256)
+    cnn, one, large = dataclasses.replace(pose, model=network), as_bytes(x[:1]), Image.effect_noise((256, 256), 40)
 
     def row(call: Callable[[capsnet.Predictor], object], images: int, repeats: int) -> Row:
         times = []
@@ -160,7 +161,7 @@ def speed(given: argparse.Namespace) -> None:
         "The model, in a batch of 128": row(lambda predictor: predictor.model(x), len(x), 9),
         "The model, one image": row(lambda predictor: predictor.model(x[:1]), 1, 99),
         "predict, one image": row(lambda predictor: predictor.predict(one), 1, 99),
-        "predict, 256×256, which the CNN shrinks": row(lambda predictor: predictor.predict(as_bytes(large)), 1, 9),
+        "predict, 256×256, which the CNN shrinks": row(lambda predictor: predictor.predict(large), 1, 9),
     }
     table("Time for an image", rows)
 

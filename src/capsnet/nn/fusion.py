@@ -1,6 +1,6 @@
 """Layers in a row, of which neighbours run as one where that saves a sweep over the feature map."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -32,9 +32,11 @@ class FusedSequential(torch.nn.Sequential):
         return x
 
 
-def normalised(x: Tensor, norm: torch.nn.Module) -> Tensor:
-    """`norm(x)`, in the kernels if it is a batch norm in training."""
-    return _by_batch(x, norm, "none") if _is_usual_norm(norm) and norm.training and not _has_hooks(norm) else norm(x)
+def normalised(x: Tensor, norm: torch.nn.Module, activation: Literal["none", "relu"] = "none") -> Tensor:
+    """`norm(x)` and the activation, in the kernels if it is a batch norm in training."""
+    if _is_usual_norm(norm) and norm.training and not _has_hooks(norm):
+        return _by_batch(x, norm, activation)
+    return norm(x).relu_() if activation == "relu" else norm(x)
 
 
 def _joint(x: Tensor, first: Any, second: Any) -> Tensor | None:

@@ -14,6 +14,7 @@ from capsnet.nn.geometric.poses import centres
 _ROUGHEST_CANVAS = 0.12  # a rim's usual distance from its median, over the object's contrast
 _MOST_COLOUR, _PALEST_CANVAS = 0.05, 0.2
 _OPAQUE = 0.15  # the distance from the canvas's tone at which an object hides all of the ground
+_FRAGMENT, _STREWN, _TILES = 0.3, 0.17, 8  # a piece's side in objects; the share of tiles with one; tiles in a row
 _LEAST_CHANGE = 0.3  # of an image's variance, for a scramble to be no longer the object
 
 
@@ -43,7 +44,7 @@ def cut_out(x: Tensor, kind: Objects) -> tuple[Tensor, Tensor]:
     distance = (x - canvas).abs().amax(1, keepdim=True) - 2 * _roughness(x, canvas)
     opacity = (distance / _OPAQUE).clamp(0, 1)
     if kind == "ink":  # a pen's edge lets the ground through, and dark cloth does not
-        opacity = torch.where(chance(x, 0.7, 1, 1, 1), distance.clamp(0, 1), opacity)
+        opacity = torch.where(chance(x, 0.85, 1, 1, 1), distance.clamp(0, 1), opacity)
     return torch.cat([x - (1 - opacity) * canvas, opacity], 1), canvas
 
 
@@ -92,10 +93,17 @@ def feathered(layers: Tensor) -> Tensor:
     return layers * ((uniform(layers, 0.95, 1.2, 1, 1, 1) - radii) * uniform(layers, 3, 12, 1, 1, 1)).clamp(0, 1)
 
 
-def fragments(layers: Tensor) -> Tensor:
-    """About a third of each object, in square pieces."""
-    kept = chance(layers, 0.3, 1, 4, 4).to(layers.dtype)
-    return layers * functional.interpolate(kept, layers.shape[2:])
+def fragments(layers: Tensor, side: int, zoom: float) -> Tensor:
+    """Square pieces of each object, turned and strewn over a scene of `side` pixels. `zoom` enlarges them."""
+    x, y = centres((side, side), 1, layers)
+    places = torch.complex(*torch.broadcast_tensors(x, y)) * (uniform(layers, 0, math.tau, 1, 1) * 1j).exp()
+    places = torch.view_as_real(places) / (zoom * _FRAGMENT * max(layers.shape[2:])) + uniform(layers, 0, 1, 1, 1, 2)
+    tiles = places.floor().long() % _TILES
+    tiles = (tiles[..., 0] * _TILES + tiles[..., 1]).flatten(1).unsqueeze(2).expand(-1, -1, 2)
+    # A tile shows a piece from the object's middle, or one from far outside it, which is empty.
+    sources = uniform(layers, -0.5, 0.5, _TILES**2, 2) + 4 * ~chance(layers, _STREWN, _TILES**2, 1)
+    grid = sources.gather(1, tiles).view_as(places) + _FRAGMENT * (2 * (places % 1) - 1)
+    return functional.grid_sample(layers, grid, align_corners=False)
 
 
 def _roughness(x: Tensor, canvas: Tensor) -> Tensor:

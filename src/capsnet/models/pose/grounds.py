@@ -26,19 +26,36 @@ def chance(like: Tensor, share: float, *shape: int) -> Tensor:
 
 def random_grounds(like: Tensor, zoom: float) -> Tensor:
     """A ground in 0..1 for each of the images `like`, from nearly flat to harsh. `zoom` enlarges the textures."""
+    half = _drawn(like[: (len(like) + 1) // 2], zoom)  # they take as long as the rest of a scene, so each serves twice
+    return torch.cat([half, half.flip(2, 3)])[: len(like)]
+
+
+def _drawn(like: Tensor, zoom: float) -> Tensor:
     _, channels, height, width = like.shape
     textures = _textures(like.device).to(like.dtype)
     first, second = (_seen(textures, like, (height, width), zoom) for _ in range(2))
     x, y = centres((height, width), 1, like)
     shading = (uniform(like, -1, 1, 1, 1, 1) * x + uniform(like, -1, 1, 1, 1, 1) * y) * (0.3 / height)
-    strength = 0.02 + 0.36 * uniform(like, 0, 1, 1, 1, 1) ** 1.2
-    tones = (
-        uniform(like, 0.05, 0.62, 1, 1, 1) + shading + strength * (first + uniform(like, -0.6, 0.6, 1, 1, 1) * second)
-    )
+    strength = 0.02 + 0.45 * uniform(like, 0, 1, 1, 1, 1)
+    tones = uniform(like, 0.15, 0.5, 1, 1, 1) + shading + _crossed(first, second, x / zoom, y / zoom) * strength
     if channels > 1:
         tint, of_first, of_second = uniform(like, -1, 1, 3, channels, 1, 1).unbind(1)
         tones = tones + uniform(like, 0, 0.4, 1, 1, 1) * (tint + 2 * strength * (of_first * first + of_second * second))
-    return tones.clamp(0, 1)
+    return tones.clamp(0, 1).lerp((5 * tones - 2.5).sigmoid(), uniform(like, 0, 1, 1, 1, 1))
+
+
+def _crossed(first: Tensor, second: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A mix of two textures. Across some run a horizon, a branch or a streak, which are easily taken for a stroke."""
+    tones = first + uniform(first, -0.6, 0.6, 1, 1, 1) * second
+    for widest in (40.0, 3.0):
+        turn, wobble, offset = uniform(first, -1, 1, 3, 1, 1, 1).unbind(1)
+        along, across = (math.pi * turn).cos() * x + (math.pi * turn).sin() * y, (math.pi * turn).cos() * y
+        across = across - (math.pi * turn).sin() * x + 14 * offset + 5 * wobble**3 * second
+        half_width = uniform(first, math.log(0.4), math.log(widest), 1, 1, 1).exp()
+        depth = half_width - (across - half_width + uniform(first, -0.15, 0.15, 1, 1, 1) ** 3 * 8 * along**2).abs()
+        tone = uniform(first, -2.2, 2.2, 1, 1, 1) + uniform(first, -1, 1, 1, 1, 1) * second
+        tones = tones.lerp(tone, (0.5 + 0.7 * depth).clamp(0, 1) * chance(first, 0.5, 1, 1, 1))
+    return tones
 
 
 def _seen(textures: Tensor, like: Tensor, size: tuple[int, int], zoom: float) -> Tensor:

@@ -59,20 +59,21 @@ def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
         if kind == "ink":  # which must show against its ground, and is inverted with it
             opacity = placed[:busy, -1:] + 1e-6
             behind = (grounds * opacity).mean((1, 2, 3), keepdim=True) / opacity.mean((1, 2, 3), keepdim=True)
-            grounds = grounds * (_LIGHTEST_GROUND / behind).clamp(max=1)
+            grounds = torch.where(behind > _LIGHTEST_GROUND, 1 - grounds, grounds)
         else:
             grounds = torch.where(chance(grounds, 0.5, 1, 1, 1), grounds, 1 - grounds)
-        pictures[:busy] = torch.where(chance(grounds, 0.88, 1, 1, 1), grounds, pictures[:busy])
+        pictures[:busy] = torch.where(chance(grounds, 0.92, 1, 1, 1), grounds, pictures[:busy])
         for slot in (1, 2):
             others = (torch.arange(busy, device=x.device) - slot) % count
             sides[:busy, slot], other = sides[others, 0], _restyled(layers[others], kind)
             frames[:busy, slot] = _beside(frames[:busy, 0], sides[:busy, 0], sides[:busy, slot], 3 - 2 * slot)
             there = present[:busy, slot] = chance(other, 0.35) & present[:busy, 0]
-            strewn = chance(other, (options.clutter or 0) / 2) & ~there
-            other = torch.where(there.view(-1, 1, 1, 1), other, cutouts.fragments(other) * strewn.view(-1, 1, 1, 1))
-            at = frames[:busy, slot].clone()
-            at[:, :2] = at[:, :2].lerp(frames[:busy, 0, :2], 0.4 * strewn.unsqueeze(1).to(x.dtype))
-            pictures[:busy] = _over(pictures[:busy], _placed(other, at, side, 0))
+            pictures[:busy] = _over(
+                pictures[:busy], _placed(other * there.view(-1, 1, 1, 1), frames[:busy, slot], side, 0)
+            )
+    if options.clutter:
+        rows = torch.linspace(0, count - 1, math.ceil(options.clutter * count), device=x.device).long()
+        pictures[rows] = _over(pictures[rows], cutouts.fragments(layers[rows - 1], side, unit / max(x.shape[2:])))
     pictures = _over(pictures, placed)
     alone = present[:, 0] & ~present[:, 1:].any(1)
     pictures = _photographed(_cropped(pictures, frames[:, 0], alone, canvas, busy), kind, busy)
@@ -138,7 +139,7 @@ def _restyled(layers: Tensor, kind: str) -> Tensor:
         return torch.where(chance(layers, 0.5, 1, 1, 1), cutouts.feathered(layers), layers)
     if kind == "cutouts":
         return layers
-    tones = uniform(layers, 0.75, 1.4, layers.shape[1] - 1, 1, 1).clamp(max=1)
+    tones = uniform(layers, 0.75, 1.8, layers.shape[1] - 1, 1, 1).clamp(max=1)
     layers = layers * functional.pad(tones, (0, 0, 0, 0, 0, 1), value=1.0)
     layers[::_THINNED] = cutouts.thinned(layers[::_THINNED])
     return layers

@@ -34,6 +34,7 @@ _LARGEST_IN_A_LEVEL = 1.5
 _LEAST_SUPPORT = 0.08  # for a look
 _SURE_SUPPORT = 0.7
 _MOST_IN_A_LEVEL = 512
+_CENTRED, _FILLING = 0.055, 0.25  # the distance in an image's sides, and the log scale
 _ON_A_GROUND = 0.05  # of a loss there is put down to the image, and the rest to the ground
 
 
@@ -55,7 +56,9 @@ class VotingPose(Pose):
         self.routing = CellRouting(2, 0.7 * VOTING_UNIT, 0 if pooled else options.iterations)
         self.values = [1, num_classes, num_classes, 2, 2 * (options.class_dim - POSE_DIM)]
         seen, window = 2 * channels * options.detail**2, (_WINDOW, _WINDOW)
-        self.refiner = PoseRefiner(seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled)
+        self.refiner = PoseRefiner(
+            seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled, deep=True
+        )
         self.hard = HardSamples(input_shape, num_classes)
         self._add_decoder()
 
@@ -154,8 +157,10 @@ class VotingPose(Pose):
     def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor) -> Objects:
         """Each look corrects the frame, and the next is from the other end, so that neither end is favoured."""
         upright, looks, ends, corrected = self.options.upright, [], [], []
+        is_centred = _is_centred(frames, pyramid.size)
         for number in range(self.options.looks):
             frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
+            frames = torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
             looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2)))
             ends.append(end * look.forwards)
             frames = compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
@@ -184,6 +189,15 @@ class VotingPose(Pose):
         return Look(
             poses, votes, 3 * presence[..., 0], 3 * classes, 3 * forwards, sides, content.unflatten(-1, (2, -1))
         )
+
+
+def _is_centred(frames: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Whether each object (B, K, 1) fills its image as the training objects did, so that its centre is the image's.
+
+    That centre is surer than the votes', and how an object lies about it helps to tell which end is its top.
+    """
+    fills = (frames[..., 4:] - math.log(max(size))).abs() < _FILLING
+    return fills & (frames[..., :2].square().sum(-1, keepdim=True) < (_CENTRED * max(size)) ** 2)
 
 
 def _negated(poses: Tensor, first: int) -> Tensor:

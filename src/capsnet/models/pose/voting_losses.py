@@ -52,7 +52,8 @@ def vote_loss(said: CellVotes, frames: Tensor, sides: Tensor, present: Tensor) -
 
 def frames_near(frames: Tensor, axes: Tensor) -> Tensor:
     """Frames (B, 5) a little off the objects' places and sizes, and off either end of their voted `axes` (B, 2)."""
-    right, down, turn, log_scale = (frames.new_empty(len(frames), 4).normal_() * uniform(frames, 0.2, 1.3, 1)).unbind(1)
+    spread = uniform(frames, 0.1, 1.2, 1) * (1 + chance(frames, 0.2, 1))  # a ground can draw the votes well aside
+    right, down, turn, log_scale = (frames.new_empty(len(frames), 4).normal_() * spread).unbind(1)
     turn = torch.where(chance(frames, 0.04), uniform(frames, -1.57, 1.57), 0.2 * turn) + math.pi * chance(frames, 0.5)
     frames = times_angle(torch.cat([frames[:, :2], axes, frames[:, 4:]], 1), 0.5)
     return compose(frames, make_poses(0.045 * right, 0.045 * down, turn, 0.1 * log_scale))
@@ -94,12 +95,14 @@ class Reading(NamedTuple):
 
     loss: Tensor
     class_loss: Tensor
-    turn_error: Tensor  # radians
+    errors: Tensor  # (N, 4): of the place and the log scale, in the object's own frame, and of the turn in radians
     content: Tensor
 
 
 def reading_of(look: Look, truth: Tensor, sides: Tensor, target: Tensor) -> Reading:
     """`truth` (N, 5) is each object's pose in its look's frame. `target` is a multi-hot (N, J), or class indices."""
+    missed = compose(invert(truth), look.poses)
+    errors = torch.stack([missed[:, 0], missed[:, 1], missed[:, 4], missed[:, 3] * truth[:, 2].sign()], 1)
     is_forwards, truth = truth[:, 2] > 0, times_angle(times_angle(truth, 2), 0.5)
     if target.ndim == 1:
         classes = functional.cross_entropy(look.classes, target, reduction="none", label_smoothing=_SMOOTHING)
@@ -110,9 +113,8 @@ def reading_of(look: Look, truth: Tensor, sides: Tensor, target: Tensor) -> Read
     ends = functional.binary_cross_entropy_with_logits(look.forwards, ends, target, reduction="none").sum(1)
     poses = _pose_loss(look.poses - truth) + _pose_loss(look.votes.mT - truth.unsqueeze(1)).mean(1) / 7
     loss = _CLASS_WEIGHT * classes + 0.5 * ends + 0.35 * poses + 0.2 * distance_loss(look.sides - sides)
-    turn_error = look.poses[:, 3] * truth[:, 2] - look.poses[:, 2] * truth[:, 3]
     content = torch.where(is_forwards.unsqueeze(1), look.content[:, 1], look.content[:, 0])
-    return Reading(loss, classes.detach(), turn_error, content)
+    return Reading(loss, classes.detach(), errors, content)
 
 
 def _pose_loss(errors: Tensor) -> Tensor:

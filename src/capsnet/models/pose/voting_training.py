@@ -18,8 +18,8 @@ from capsnet.nn.geometric.poses import compose, invert
 from capsnet.nn.geometric.trunk import Trunk
 from capsnet.ops.checks import without_autocast
 
-_TWINS, _ON_PARTS = 6, 9  # one object in so many gets such a look too
-_TWIN_WEIGHT, _PRESENCE_WEIGHT = 3.0, 3.0
+_TWINS, _ON_PARTS = 5, 9  # one object in so many gets such a look too
+_TWIN_WEIGHT, _PLACE_WEIGHT, _PRESENCE_WEIGHT = 3.5, 2.5, 3.0
 _VOTING_SHARE = 5  # the cells learn from one scene in so many, and need no more
 
 
@@ -64,8 +64,9 @@ def learn_looks(model: Learner, scenes: Scenes, target: Tensor, voted: Tensor, f
     reading = losses.reading_of(look, compose(invert(frames), truth[near]), scenes.sides[near, 0], target[near])
     counted = (scenes.present[:, 0] & scenes.whole)[near].to(frames.dtype)
     reading.class_loss.mul_(counted)
-    # How a class "usually lies" is vague by some degrees, and yet two looks at one object should agree.
-    apart = (reading.turn_error[count - twins : count] - reading.turn_error[count:]).abs().clamp(max=0.2)
+    # How a class "usually lies" is vague, so a best guess stays near its frame. Yet two looks should agree.
+    apart = (reading.errors[count - twins : count] - reading.errors[count:]).abs().clamp(max=0.2)
+    apart = _PLACE_WEIGHT * apart[:, :2].sum(1) + apart[:, 2:].sum(1)
     loss = weighted_mean(reading.loss, counted) + _TWIN_WEIGHT * weighted_mean(apart, counted[count:])
     return loss + _PRESENCE_WEIGHT * presence, reading
 

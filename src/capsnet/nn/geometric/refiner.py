@@ -50,18 +50,29 @@ class PoseRefiner(torch.nn.Module):
         window: The view's height and width, in multiples of 8.
         unit: How many of its pixels the object spans.
         pooled: A control, in which every vote counts whether it agrees or not.
+        deep: Add a layer at each of the two finer sizes, which helps to tell an object from a busy ground.
     """
 
     tolerances: Tensor
 
     def __init__(
-        self, in_channels: int, width: int, values: int, window: tuple[int, int], unit: int, *, pooled: bool = False
+        self,
+        in_channels: int,
+        width: int,
+        values: int,
+        window: tuple[int, int],
+        unit: int,
+        *,
+        pooled: bool = False,
+        deep: bool = False,
     ) -> None:
         super().__init__()
         self.window, self.unit, self.pooled = window, unit, pooled
         self.layers = torch.nn.Sequential(
             Stage(in_channels, width, 4),
+            *[Stage(width, width, 3) for _ in range(deep)],
             Stage(width, 2 * width, 4),
+            *[Stage(2 * width, 2 * width, 3) for _ in range(deep)],
             Stage(2 * width, 2 * width, 3),
             Stage(2 * width, 4 * width, 4),
             Stage(4 * width, 4 * width, 3),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Sequential, functional
 
+from capsnet.nn.fusion import normalised
 from capsnet.nn.geometric.detector import TURNS, QuarterTurnConvolution
 
 STRIDE = 4  # pixels from cell to cell
@@ -57,7 +58,7 @@ class Stage(torch.nn.Module):
         layer, norm = self.convolution, self.norm
         if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or layer.weight.is_inference():
             self._folded = None
-            return norm(layer(x)).relu_()
+            return normalised(layer(x), norm, "relu")
         sources: list[Any] = [layer.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
         state = [(values.data_ptr(), values._version) for values in sources]
         if self._folded is None or self._folded[0] != state:
