@@ -14,12 +14,23 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pose_scenes
 import torch
 from PIL import Image
-from pose_runs import CNN_OPTIONS, POSE, TURNED_CNN, local_cnn, ten_of_each, trained, with_parts
+from pose_runs import (
+    CNN_OPTIONS,
+    POSE,
+    TURNED_CNN,
+    local_cnn,
+    seconds_of,
+    ten_of_each,
+    trained,
+    trained_as_long,
+    with_parts,
+)
 from scipy.io import loadmat
 from torch import Tensor
 
@@ -113,6 +124,7 @@ def digits(given: argparse.Namespace) -> None:
     model, upright = predictor.model, for_finding(predictor, upright=True).model
     in_clutter = hits(model, x[:1000], y[:1000], turn=ANY_TURN, shift=(-14, 14), canvas=CANVAS, clutter=8)
     tests = {"Any turn": hits(model, x, y, turn=ANY_TURN), "Upright, --upright": hits(upright, x, y)}
+    tests["Any turn, anywhere"] = hits(model, x, y, turn=ANY_TURN, shift=(-6, 6), canvas=(40, 40))
     table("MNIST", {name: {"%": percent(right)} for name, right in (tests | {"In clutter": in_clutter}).items()})
     scenes = {"Clean": {}, "In clutter": {"canvas": CANVAS, "clutter": 8}}
     table("Poses", {name: changes_of_pose(model, x[:FEW], y[:FEW], **scene) for name, scene in scenes.items()})
@@ -166,26 +178,33 @@ def speed(given: argparse.Namespace) -> None:
     table("Time for an image", rows)
 
 
+def against_the_cnn(name: Path, data: Any, x: Tensor, y: Tensor, pose: dict[str, Any], cnn: dict[str, Any]) -> Row:
+    ours, theirs = (name.with_name(f"{name.name}-{model}") for model in ("pose", "cnn"))
+    models = {ours: trained(ours, data, **pose).model, theirs: trained_as_long(theirs, ours, data, **cnn).model}
+    return {
+        f"{run.name.split('-')[-1]}{column}": value
+        for run, model in models.items()
+        for column, value in (
+            (", any turn", percent(hits(model, x, y, turn=ANY_TURN))),
+            (", also shifted", percent(hits(model, x, y, turn=ANY_TURN, shift=(-3, 3)))),
+            (", seconds", f"{seconds_of(run):.0f}"),
+        )
+    }
+
+
 def fashion(given: argparse.Namespace) -> None:
-    """The steps are set so that the two train for equally long."""
-    data, (x, y) = load_data(given.fashion, DataOptions(val_fraction=0.005)), split_of(given.fashion)
-    data, runs = dataclasses.replace(data, test=None), {"pose": POSE | {"steps": 800, "batch_size": 64}}
-    runs["CNN"] = TURNED_CNN | {"steps": 6000}
-    models = {name: trained(given.runs / f"fashion-{name}", data, **how).model for name, how in runs.items()}
-    table(
-        "Fashion-MNIST", {name: {"Any turn": percent(hits(one, x, y, turn=ANY_TURN))} for name, one in models.items()}
-    )
+    data = dataclasses.replace(load_data(given.fashion, DataOptions(val_fraction=0.02)), test=None)
+    pose = POSE | {"epochs": 6, "model_options": {"grounds": 0, "clutter": 0, "distortion": 0, "replay": 0}}
+    row = against_the_cnn(given.runs / "fashion", data, *split_of(given.fashion), pose, TURNED_CNN)
+    table("Fashion-MNIST", {"All": row})
 
 
 def few(given: argparse.Namespace) -> None:
-    x, y = (values[:3000] for values in split_of("mnist"))
-    runs = {"pose": POSE, "CNN": TURNED_CNN | {"model": "resized-cnn", "steps": 2000, "batch_size": 64}}
-
-    def accuracy(name: str, seed: int) -> str:
-        model = trained(given.runs / f"few-{name}-{seed}", ten_of_each(seed), seed=seed, **runs[name]).model
-        return percent(hits(model, x, y, turn=ANY_TURN))
-
-    table("Ten of each", {name: {f"Seed {seed}": accuracy(name, seed) for seed in range(3)} for name in runs})
+    test, rows = [values[:3000] for values in split_of("mnist")], {}
+    for seed in range(3):
+        pose, cnn = POSE | {"seed": seed}, TURNED_CNN | {"model": "moved-cnn", "batch_size": 64, "seed": seed}
+        rows[f"Seed {seed}"] = against_the_cnn(given.runs / f"few-{seed}", ten_of_each(seed), *test, pose, cnn)
+    table("Ten of each", rows)
 
 
 def faces(given: argparse.Namespace) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +17,36 @@ from capsnet.nn.geometric.poses import make_poses, place_at
 
 
 class TurnedCNN(CNN):
-    """A CNN that sees every training image turned through any angle. `--rotate` would leave half of them upright."""
+    """A CNN that sees every training image turned through any angle. `--rotate` would leave half of them upright.
+
+    It is never shifted, so that it too can read the end of an object from how it lies about the image's centre.
+    """
 
     recipe = CNN.recipe._replace(augmentation={})
-    log_zoom = 0.0
+    shift, log_zoom = 0.0, 0.0
 
     def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
         right, down, turn, log_scale = batch.x.new_empty(4, len(batch.x)).uniform_(-1, 1)
-        poses = make_poses(2 * right, 2 * down, math.pi * turn, self.log_zoom * log_scale)
+        poses = make_poses(self.shift * right, self.shift * down, math.pi * turn, self.log_zoom * log_scale)
         turned = place_at(batch.x, poses, self.input_shape[1:])
         return super().training_loss(dataclasses.replace(batch, x=turned), reconstruction_weight)
 
 
-class ResizedCNN(TurnedCNN):
-    """The same with random sizes too, which a few samples need."""
+class MovedCNN(TurnedCNN):
+    """The same with random shifts and sizes, which a few samples may need."""
 
     recipe = TurnedCNN.recipe._replace(least_epoch=256)
-    log_zoom = 0.2
+    shift, log_zoom = 1.5, 0.2
 
 
 capsnet.register_model("turned-cnn", TurnedCNN)
-capsnet.register_model("resized-cnn", ResizedCNN)
+capsnet.register_model("moved-cnn", MovedCNN)
 
+_TRIAL_STEPS = 500
 _DEEPER = "[[32,[[5,5],[2,2]]],[32,[[3,3],[1,1]]],[64,[[3,3],[2,2]]],[64,[[3,3],[1,1]]],[64,[[3,3],[1,1]]]]"
 CNN_OPTIONS = {"head": "dense", "stages": json.loads(_DEEPER)}
-POSE = {"model": "pose", "precision": "bfloat16"}
-TURNED_CNN = {"model": "turned-cnn", "precision": "bfloat16", "model_options": CNN_OPTIONS}
+POSE = {"model": "pose", "precision": "mixed"}
+TURNED_CNN = {"model": "turned-cnn", "precision": "mixed", "model_options": CNN_OPTIONS}
 
 
 def local_cnn(second_kernel: int) -> dict[str, Any]:
@@ -61,10 +64,18 @@ def ten_of_each(seed: int) -> capsnet.data.LabelledData:
 def trained(run: Path, data: Any, **options: Any) -> capsnet.Predictor:
     """The run, which is trained first if its folder does not hold it."""
     if not (run / "results.json").exists():
-        start = time.process_time()
         capsnet.train(data, run, resume=True, verbose=False, **options)
-        print(f"{run.name}: trained in {time.process_time() - start:.0f} s of processor time", flush=True)
     return capsnet.load(run)
+
+
+def seconds_of(run: Path) -> float:
+    return json.loads((run / "results.json").read_text())["seconds"]
+
+
+def trained_as_long(run: Path, rival: Path, data: Any, **options: Any) -> capsnet.Predictor:
+    """With as many steps as fit in the time that the `rival` run took, going by a short trial."""
+    trained(trial := run.with_name(f"{run.name}-trial"), data, steps=_TRIAL_STEPS, **options)
+    return trained(run, data, steps=round(_TRIAL_STEPS * seconds_of(rival) / seconds_of(trial)), **options)
 
 
 def with_parts(folder: Path) -> capsnet.Predictor:

@@ -98,11 +98,12 @@ def fragments(layers: Tensor, side: int, zoom: float) -> Tensor:
     x, y = centres((side, side), 1, layers)
     places = torch.complex(*torch.broadcast_tensors(x, y)) * (uniform(layers, 0, math.tau, 1, 1) * 1j).exp()
     places = torch.view_as_real(places) / (zoom * _FRAGMENT * max(layers.shape[2:])) + uniform(layers, 0, 1, 1, 1, 2)
-    tiles = places.floor().long() % _TILES
-    tiles = (tiles[..., 0] * _TILES + tiles[..., 1]).flatten(1).unsqueeze(2).expand(-1, -1, 2)
+    corners = places.floor()
+    tiles = corners.int() % _TILES
+    tiles = (tiles[..., 0] * _TILES + tiles[..., 1]).long().flatten(1).unsqueeze(2).expand(-1, -1, 2)
     # A tile shows a piece from the object's middle, or one from far outside it, which is empty.
     sources = uniform(layers, -0.5, 0.5, _TILES**2, 2) + 4 * ~chance(layers, _STREWN, _TILES**2, 1)
-    grid = sources.gather(1, tiles).view_as(places) + _FRAGMENT * (2 * (places % 1) - 1)
+    grid = sources.gather(1, tiles).view_as(places) + _FRAGMENT * (2 * (places - corners) - 1)
     return functional.grid_sample(layers, grid, align_corners=False)
 
 

@@ -156,7 +156,12 @@ def _placed(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Ten
         amounts = distortion * uniform(layers, -0.4, 1, 1, 1, 1).clamp(min=0)
         stretch, skew = (0.1 * amounts * torch.randn_like(layers[:, :1, :1, :1].expand(-1, 2, 1, 1))).unbind(1)
         bends = 0.04 * amounts * layers.new_empty(len(layers), 2, 9, 9).normal_()
-        bend_u, bend_v = functional.interpolate(bends, (side, side), mode="bilinear").unbind(1)
+        spread = functional.interpolate(torch.eye(9, dtype=x.dtype, device=x.device).unsqueeze(0), side, mode="linear")[
+            0
+        ]
+        bend_u, bend_v = (spread.T @ bends @ spread).unbind(
+            1
+        )  # bilinear, and faster than `interpolate` on two channels
         u, v = (1 + stretch) * u + skew * v + bend_u, (1 - stretch / 3) * v + bend_v
     longer = max(height, width)
     grid = torch.stack([u * (2 * longer / width), v * (2 * longer / height)], -1)

@@ -72,7 +72,7 @@ def frames_on_parts(frames: Tensor) -> Tensor:
 def false_votes(said: CellVotes, frames: Tensor, present: Tensor) -> Tensor:
     """A vote (B, 5) of each scene that lands on no object, the more likely the surer its cell is."""
     votes = said.votes.mT
-    distances = (votes[:, :, None, :2] - frames[:, None, :, :2]).norm(dim=-1) / frames[:, None, :, 4].exp()
+    distances = torch.hypot(*(votes[:, :, None, :2] - frames[:, None, :, :2]).unbind(-1)) / frames[:, None, :, 4].exp()
     is_false = ((distances > _FAR[0]) | ~present.unsqueeze(1)).all(2)
     odds = said.logits.sigmoid() ** 4 * is_false / torch.empty_like(said.logits).exponential_()
     return times_angle(take(votes, odds.argmax(1, keepdim=True)).squeeze(1), 0.5)
