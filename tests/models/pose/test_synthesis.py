@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from capsnet.models.pose.cutouts import cut_out, kind_of, scrambled
+from capsnet.models.pose.cutouts import cut_out, fragments, kind_of, scrambled
 from capsnet.models.pose.options import PoseOptions
 from capsnet.models.pose.synthesis import make_scenes
 from capsnet.nn.geometric.refiner import views_from
@@ -47,3 +47,9 @@ def test_a_scramble_counts_as_no_object_only_if_it_changed_something():
     assert counts.float().mean() > 0.5
     assert (changed[counts, :1] - corners()[counts]).abs().sum((1, 2, 3)).min() > 20
     assert not scrambled(torch.zeros(4, 2, 28, 28))[1].any()
+
+
+def test_fragments_cover_about_a_sixth_of_a_scene():
+    strewn = fragments(torch.ones(64, 2, 28, 28), 56, 1.0)
+    assert strewn.mean().item() == pytest.approx(0.17, abs=0.03)
+    assert strewn.flatten(1).amax(1).min() > 0.99

@@ -11,7 +11,8 @@ from capsnet.models.pose import FramedPose, VotingPose
 from capsnet.models.pose.objects import Objects, explained_away
 from capsnet.models.pose.replay import HardSamples
 from capsnet.models.pose.views import Pyramid, with_even_contrast
-from capsnet.nn.geometric.poses import make_poses
+from capsnet.models.pose.voting_losses import Look, reading_of
+from capsnet.nn.geometric.poses import compose, invert, make_poses
 from tests.explain.subjects import digit
 
 
@@ -94,3 +95,22 @@ def test_the_hardest_samples_come_again_with_their_labels():
         assert (more[:, 0, 0, 0] % 5).tolist() == labels.tolist()
         hard.keep_hardest(x, target, torch.arange(64.0))
     assert (set(more[:20].flatten().tolist()), torch.equal(more[20:-20], x)) == ({62, 63}, True)
+
+
+def test_looks_from_either_end_that_find_one_pose_have_the_same_errors():
+    truth, miss = make_poses(*torch.tensor([3.0, -2, 0.4, 3.3])), make_poses(*torch.tensor([0.02, -0.05, 0.1, 0.07]))
+    frames = make_poses(*torch.tensor([[1.0, 0, 0.2, 3.2], [4, -3, 0.5 + math.pi, 3.5]]).T)
+    poses, blank = compose(invert(frames), compose(truth, miss)), torch.zeros(2, 2)
+    poses[1, 2:4] *= -1  # a look gives an axis, and takes the end that is nearer to its frame's
+    look = Look(poses, poses.unsqueeze(2), blank[0], blank, blank, blank, torch.zeros(2, 2, 1))
+    errors = reading_of(look, compose(invert(frames), truth), blank, torch.tensor([0, 0])).errors
+    torch.testing.assert_close(errors, torch.tensor([[0.02, -0.05, 0.07, math.sin(0.1)]] * 2))
+
+
+@pytest.mark.parametrize(("right", "margin", "is_centred"), [(0, 0, True), (4, 0, False), (0, 14, False)])
+def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre(right, margin, is_centred):
+    model, frames = capsnet.load("pretrained:mnist-pose").model, []
+    look, x = model.look, np.pad(np.roll(digit(4), right, 1), margin) / 255
+    model.look = lambda pyramid, at: frames.append(at) or look(pyramid, at)
+    model(torch.tensor(x, dtype=torch.float32)[None, None])
+    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * 2
