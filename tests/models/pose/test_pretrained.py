@@ -73,6 +73,11 @@ def test_predict_gives_poses_in_pixels_of_an_enlarged_or_a_padded_picture(predic
         assert (found["scale"] / usual["scale"]).median().item() == pytest.approx(zoom, rel=0.07)
 
 
+def test_blurred_digits_are_still_objects(predictor, digits):
+    lists = predictor.predict(as_bytes(digits[0])).objects  # these were enlarged from 8×8 pixels
+    assert np.mean([len(objects) == 1 for objects in lists]) > 0.5
+
+
 def test_two_objects_get_a_class_and_a_pose_each(predictor, digits):
     two, three = (as_bytes(digits[0][digits[1] == digit])[0] for digit in (2, 3))
     prediction = predictor.predict(np.hstack([two, np.rot90(three)]), top=2)

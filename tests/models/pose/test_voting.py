@@ -113,4 +113,4 @@ def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre
     look, x = model.look, np.pad(np.roll(digit(4), right, 1), margin) / 255
     model.look = lambda pyramid, at: frames.append(at) or look(pyramid, at)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
-    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * 2
+    assert {bool((at[..., :2] == 0).all(-1).any()) for at in frames} == {is_centred}

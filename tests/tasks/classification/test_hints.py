@@ -24,7 +24,7 @@ def mnist():
 def test_the_pretrained_model_is_small_and_reads_new_digits(mnist):
     answer = mnist.predict(DIGITS)
     assert (answer.labels, answer.familiar, answer.warnings) == (list(STROKES), [True] * 4, [])
-    assert pretrained_file("pretrained:mnist").stat().st_size < 2e6
+    assert all(pretrained_file(f"pretrained:{name}").stat().st_size < 2e6 for name in ("mnist", "mnist-pose"))
     for name in ("pretrained:minst", "pretrained:../pretrained/mnist"):
         with pytest.raises(CapsnetError, match="Choose from: pretrained:mnist"):
             capsnet.load(name)

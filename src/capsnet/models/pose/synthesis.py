@@ -21,6 +21,7 @@ SCENE = 2  # a scene's side, in objects
 _UNIT = 28
 _LIGHTEST_GROUND = 0.55
 _THINNED, _SCRAMBLED, _MISSIZED = 5, 16, 24  # one scene in so many
+_OUT_OF_FOCUS = ((slice(1, None, 8), 2.0), (slice(5, None, 16), 2.8))
 
 
 class Scenes(NamedTuple):
@@ -187,7 +188,11 @@ def _photographed(pictures: Tensor, kind: str, busy: int) -> Tensor:
     smooth = functional.pad(pictures, (1, 1, 1, 1), mode="replicate")
     smooth = smooth[..., :-2] + smooth[..., 1:-1] + smooth[..., 2:]
     smooth = (smooth[:, :, :-2] + smooth[:, :, 1:-1] + smooth[:, :, 2:]) / 9
-    pictures = pictures.lerp(smooth, uniform(pictures, -0.7, 0.5, 1, 1, 1))
+    pictures = pictures.lerp(smooth, uniform(pictures, -1.2, 1, 1, 1, 1))
+    for rows, shrink in _OUT_OF_FOCUS:  # or else only the strokes that are to be refused would be blurred
+        if len(pictures[rows]):
+            coarse = functional.interpolate(pictures[rows], round(pictures.shape[3] / shrink), mode="area")
+            pictures[rows] = functional.interpolate(coarse, pictures.shape[2:], mode="bilinear")
     some = pictures[:busy]
     most = 0.7 if kind == "ink" else 0.25
     fading = uniform(some, -most, most, 1, 1, 1).clamp(min=0)

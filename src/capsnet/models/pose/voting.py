@@ -88,8 +88,11 @@ class VotingPose(Pose):
         support = torch.cat([level.passes[-1].couplings.sum(-1) for level in levels], 1)
         # A batch is padded to its fullest image, and an answer must not depend on that.
         kept = torch.cat([level.wanted for level in levels], 1)
-        objects = self._read(pyramid, frames, (support / _SURE_SUPPORT).clamp(1e-4, 1.0).sqrt() * kept, kept)
-        return objects if self._most(pyramid.size, steps[0]) * len(steps) == 1 else explained_away(objects), levels
+        trust = (support / _SURE_SUPPORT).clamp(1e-2, 1.0) * kept
+        if self._most(pyramid.size, steps[0]) * len(steps) == 1:
+            return self._read(pyramid, frames, trust, kept, self.options.looks), levels
+        # In a larger image the votes are less sure, so the looks have further to go.
+        return explained_away(self._read(pyramid, frames, trust, kept, 2 * self.options.looks)), levels
 
     def class_votes(self, x: Tensor) -> ClassVotes:
         """The cells' votes for the object of each class capsule, pass by pass."""
@@ -154,11 +157,11 @@ class VotingPose(Pose):
         with without_autocast(maps.device):
             return self.voter.vote(maps.to(seen.dtype))
 
-    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor) -> Objects:
+    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, count: int) -> Objects:
         """Each look corrects the frame, and the next is from the other end, so that neither end is favoured."""
         upright, looks, ends, corrected = self.options.upright, [], [], []
         is_centred = _is_centred(frames, pyramid.size)
-        for number in range(self.options.looks):
+        for number in range(count):
             frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
             frames = torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
             looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2)))
@@ -171,8 +174,8 @@ class VotingPose(Pose):
             chances = classes.sigmoid() * (forwards.sigmoid() if upright else 1)
         else:
             chances = (classes + functional.logsigmoid(forwards) if upright else classes).softmax(-1)
-        content = look.content if self.options.looks % 2 else look.content.flip(2)
-        presence = trust * look.presence.sigmoid()
+        content = look.content if count % 2 else look.content.flip(2)
+        presence = trust * torch.stack([look.presence for look in looks]).mean(0).sigmoid()
         return Objects(frames, look.sides, presence, chances, (forwards >= 0) | upright, content, kept)
 
     def look(self, pyramid: Pyramid, frames: Tensor) -> Look:

@@ -120,7 +120,7 @@ class CellRouting(torch.nn.Module):
             agreed = agreement(squared_distance(votes, poses, tolerances_at(poses, self.symmetry)))
             couplings = masses * agreed
             if most != 1:
-                couplings = couplings * _won(agreed * support.unsqueeze(-1), cells, said)
+                couplings = couplings * _won(agreed * (support * wanted).unsqueeze(-1), cells, said)
             poses, support = mean_pose(votes, couplings), couplings.sum(-1)
             passes.append(Wholes(poses, cells, couplings))
         return passes, wanted
@@ -131,7 +131,7 @@ class CellRouting(torch.nn.Module):
         agreed = agreement(squared_distance(votes, poses, tolerances_at(poses, self.symmetry, 0.2)))
         return Wholes(poses, cells, masses * agreed * _won(agreed.sqrt() * strengths.unsqueeze(-1), cells, said))
 
-    def _starts(self, said: CellVotes, least: float, most: int | None) -> tuple[Tensor, Tensor]:
+    def _starts(self, said: CellVotes, least: float, most: int | None = None) -> tuple[Tensor, Tensor]:
         """The peaks of a Hough transform, each with the strongest vote that fell in it, and its height."""
         votes, shares = said.votes, said.logits.sigmoid()
         landed, empty = self._cell_of(votes[:, 0], votes[:, 1], said.grid), torch.zeros_like(shares)
