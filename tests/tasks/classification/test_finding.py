@@ -100,6 +100,12 @@ def test_the_page_names_what_predict_lists_at_the_same_scale(predictor):
     assert [one["name"] for one in page["objects"]["classes"]] == ["7", "7"]
 
 
+def test_objects_are_drawn_apart_and_the_paper_belongs_to_none(predictor):
+    owners = explain.separate_objects(predictor, paper(LAYOUT[:2])).owners
+    assert (owners < 0).float().mean() > 0.9
+    assert {tuple(part.unique().tolist()) for part in (owners[:, :80], owners[:, 90:])} == {(-1, 0), (-1, 1)}
+
+
 @pytest.mark.parametrize(
     ("run", "options", "message"),
     [

@@ -40,11 +40,17 @@ class Separation(View):
     lengths: Tensor
     drawings: Tensor
     owners: Tensor
+    _redrawn: Tensor | None = None  # all the drawings on one canvas, if the input has a ground that is never drawn
+
+    def _ink(self, drawn: Tensor | None = None) -> Tensor:
+        """The contrast of the foreground, or of drawings."""
+        plain = self.input if self._redrawn is None else self._redrawn
+        return contrast(plain if drawn is None else drawn, plain)
 
     def _masks(self) -> Tensor:
         """Each object's share of the foreground, (N, *size). Where two draw a pixel equally, both have all of it."""
-        drawn = contrast(self.drawings, self.input)
-        return contrast(self.input, self.input) * (drawn / drawn.amax(0).clamp(min=1e-12)) ** 2
+        drawn = self._ink(self.drawings)
+        return self._ink() * (drawn / drawn.amax(0).clamp(min=1e-12)) ** 2
 
     def _draw(self, figure: "Figure") -> None:
         figure.set_size_inches(2.2 * (2 + len(self.labels)), 2.6)
@@ -52,10 +58,10 @@ class Separation(View):
         show_sample(plain, self.input, "input")
         show_sample(assigned, self.input, "each pixel's object", brightness=0)
         for index, (axes, colour) in enumerate(zip(alone, _COLOURS, strict=False)):
-            tint(assigned, contrast(self.input, self.input) * (self.owners == index), colour)
+            tint(assigned, self._ink() * (self.owners == index), colour)
             title = f"{literal(self.labels[index])}: {self.lengths[index]:.3f}"
             show_sample(axes, self.drawings[index], title, brightness=0)
-            tint(axes, contrast(self.drawings, self.input)[index], colour)
+            tint(axes, self._ink(self.drawings)[index], colour)
 
 
 def separate_objects(
@@ -90,9 +96,12 @@ def separation_of(example: Example, top: int | None) -> Separation:
         )
     drawings = example.draw(capsules, chosen)
     lengths = torch.linalg.vector_norm(capsules[range(len(chosen)), chosen], dim=-1).float().cpu()
-    foreground = contrast(example.sample, example.sample) > _LEAST_CONTRAST
-    owners = torch.where(foreground, contrast(drawings, example.sample).argmax(0), -1)
-    return Separation(example.sample, example.labels(chosen), lengths, drawings, owners)
+    redrawn = None
+    if example.objects is not None:
+        redrawn = drawings.gather(0, (drawings - background_of(drawings)).abs().argmax(0, keepdim=True))[0]
+    plain = example.sample if redrawn is None else redrawn
+    owners = torch.where(contrast(plain, plain) > _LEAST_CONTRAST, contrast(drawings, plain).argmax(0), -1)
+    return Separation(example.sample, example.labels(chosen), lengths, drawings, owners, redrawn)
 
 
 def contrast(drawn: Tensor, sample: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from capsnet.explain.occlusion import occlusion_map
 from capsnet.explain.view import UnavailableError
 from capsnet.explain.views.directions import directions_of
 from capsnet.explain.views.passes import passes_of
-from capsnet.explain.views.reconstructions import PRESENT, contrast, familiarity_of, separation_of
+from capsnet.explain.views.reconstructions import PRESENT, familiarity_of, separation_of
 from capsnet.explain.views.tree import strongest_edges, tree_of
 from capsnet.explain.web.packing import pack, rounded
 from capsnet.formatting import printable
@@ -132,7 +132,7 @@ def _pose(example: Example, frames: bool) -> Section:
 def _objects(example: Example, top: int | None) -> Section:
     view = separation_of(example, top)
     tinted = view.input.ndim > 2 and len(view.input) != 3  # signals and colour images are shown as they are
-    drawings = contrast(view.drawings, view.input).unsqueeze(1) if tinted else view.drawings
+    drawings = view._ink(view.drawings).unsqueeze(1) if tinted else view.drawings
     return {
         "classes": [
             {"name": printable(label), "length": round(float(length), 6)}
