@@ -145,7 +145,9 @@ def _objects(example: Example, top: int | None) -> Section:
 
 def _out_of_distribution(example: Example) -> Section:
     view = familiarity_of(example)
+    cut_out = {"sample": pack(view.input.unsqueeze(0), _RECONSTRUCTION // 2), "size": view.input.shape[1:]}
     return {
+        **(cut_out if example.objects is not None else {}),
         "drawing": pack(view.reconstruction.unsqueeze(0), _RECONSTRUCTION // 2),
         "missed": pack((view.input - view.reconstruction).abs().mean(0)[None, None], _RECONSTRUCTION // 2),
         "error": view.error,

@@ -1,7 +1,8 @@
 // The reconstruction's error against the threshold from validation data.
 
-function showOutOfDistribution(section, { drawing, missed, error, threshold, familiar }, input) {
-  const [sample] = input.sample;
+function showOutOfDistribution(section, { drawing, missed, error, threshold, familiar, ...object }, input) {
+  const [sample] = object.sample ?? input.sample; // a pose model draws only its best object, upright
+  const sized = (label) => tile(label, undefined, object.size);
   const full = 1.1 * Math.max(error, threshold ?? 0, 1e-12);
   const known = threshold !== null;
   const row = (name, value, colour) => [
@@ -12,9 +13,9 @@ function showOutOfDistribution(section, { drawing, missed, error, threshold, fam
   const tiles = el(
     "div",
     { class: "tiles" },
-    figure(tile("The input").show(sample), "The input"),
-    figure(tile("The reconstruction").show(drawing[0]), "Drawn again"),
-    figure(tile("The difference").show(sample, { dim: 0.12, glows: [[missed[0], ORANGE]] }), "The difference"),
+    figure(sized("The input").show(sample), object.sample ? "Its best object" : "The input"),
+    figure(sized("The reconstruction").show(drawing[0]), "Drawn again"),
+    figure(sized("The difference").show(sample, { dim: 0.12, glows: [[missed[0], ORANGE]] }), "The difference"),
   );
   const gauge = el(
     "div",
