@@ -4,7 +4,7 @@ Nothing here reads a value back from the device, so a GPU never waits.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,9 +93,9 @@ def with_empty_scenes(scenes: Scenes, count: int, detail: int) -> Scenes:
     fill = grounds.mean((2, 3), keepdim=True) + uniform(like, -0.1, 0.1, 1, 1, 1)
     grounds = torch.where(((x - right).abs() < reach) & ((y - down).abs() < reach), grounds, fill)
     empty = scenes._replace(pictures=_photographed(grounds, "ink", 0), present=torch.zeros_like(scenes.present))
-    return Scenes(
-        *(torch.cat([old, new[:count]]) for old, new in zip(scenes[:-1], empty, strict=False)), scenes.on_grounds
-    )
+    pairs = {name: (getattr(scenes, name), getattr(empty, name)) for name in Scenes._fields if name != "on_grounds"}
+    joined: dict[str, Any] = {name: torch.cat([old, new[:count]]) for name, (old, new) in pairs.items()}
+    return scenes._replace(**joined)
 
 
 def _scramble_some(layers: Tensor, target: Tensor, kind: str) -> tuple[Tensor, Tensor]:
