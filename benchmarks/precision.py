@@ -16,7 +16,7 @@ from capsnet.cli.allocator import tune_allocator
 ROUNDS = 2
 # The input's shape, the number of samples (which decides the preset), the steps of a round, and the options.
 CASES = {
-    "best-cifar10": ((3, 32, 32), 600, 4, {"config": "best-cifar10"}),
+    "best-cifar10": ((3, 32, 32), 600, 10, {"config": "best-cifar10"}),
     "colour": ((3, 32, 32), 600, 16, {"batch_size": 64}),
     "mnist": ((1, 28, 28), 36_000, 24, {"val_fraction": 0.002}),
     "small": ((1, 28, 28), 600, 30, {"batch_size": 128, "model_options": {}}),

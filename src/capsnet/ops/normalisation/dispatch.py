@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capsnet.ops.jit.buffers import recycled
 from capsnet.ops.normalisation import reference
 from capsnet.ops.operators import PLAIN_TYPES, is_plain_backward, is_transformed, why_no_cpu_kernels
 
@@ -109,6 +110,7 @@ class _MaxPool(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         if not is_plain_backward(grad):
             return _by_reference(lambda x: reference.max_pool(x, (2, 2)), [x], grad)[0]
-        (batch, channels, height, width), result = x.shape, torch.empty_like(x)
+        batch, channels, height, width = x.shape
+        result = recycled((batch, height, width, channels), x.dtype).movedim(-1, 1)
         _kernels().unpool(x.dtype, channels)(_PARTS, batch, height, width, x, _laid_out(grad), result)
         return result
