@@ -60,6 +60,8 @@ def test_plenty_of_easy_samples_are_mined_and_flags_win(monkeypatch):
     assert presets.with_preset(Options(), data, 0).hard_mining
     settled = presets.with_preset(Options(steps=5, hard_mining=0, precision="float32"), data, 0)
     assert (settled.steps, settled.epochs, settled.hard_mining, settled.precision) == (5, None, 0, "float32")
+    settled = presets.with_preset(Options(epochs=4), data, 0)
+    assert (settled.steps, settled.epochs) == (None, 4)
 
 
 def test_mining_draws_mostly_the_worst_and_keeps_some_of_the_rest():

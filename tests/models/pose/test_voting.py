@@ -111,6 +111,6 @@ def test_looks_from_either_end_that_find_one_pose_have_the_same_errors():
 def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre(right, margin, is_centred):
     model, frames = capsnet.load("pretrained:mnist-pose").model, []
     look, x = model.look, np.pad(np.roll(digit(4), right, 1), margin) / 255
-    model.look = lambda pyramid, at: frames.append(at) or look(pyramid, at)
+    model.look = lambda pyramid, at, *rest: frames.append(at) or look(pyramid, at, *rest)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
     assert {bool((at[..., :2] == 0).all(-1).any()) for at in frames} == {is_centred}

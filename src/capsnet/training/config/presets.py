@@ -17,7 +17,7 @@ _MODELS = ("small", "cnn")
 _SHORTEST_SIDE, _LAST_SIDE = 20, 4
 _MOST_FINE_POSITIONS = 40**2
 _PLENTY = 30_000
-_SEEN_IF_PLENTIFUL = 110_000
+_SEEN_IF_PLENTIFUL = 140_000
 
 
 def with_preset(options: Options, data: LabelledData, difficulty: float) -> Options:
@@ -30,7 +30,7 @@ def with_preset(options: Options, data: LabelledData, difficulty: float) -> Opti
     if channels == 3 and difficulty > 0:
         preset = _for_colour(size)
     elif difficulty == 0 and len(data.train) >= _PLENTY and math.prod(size) <= _MOST_FINE_POSITIONS:
-        preset = _for_plenty(len(data.train))
+        preset = _for_plenty(len(data.train), options.batch_size or 256)
     else:
         return options
     if options.optimizer == "adam":
@@ -50,13 +50,13 @@ def _for_colour(size: list[int]) -> dict[str, Any]:
     return {"model_options": first | capsules, "precision": "mixed"}
 
 
-def _for_plenty(samples: int) -> dict[str, Any]:
+def _for_plenty(samples: int, batch_size: int) -> dict[str, Any]:
     """Many easy samples, such as digits. After one epoch few are left to learn from, so it turns to those."""
     stages = [_stage(32, 2, side=5), _stage(48, 2), _stage(48), _stage(64, 2)]
     return {
         "model_options": {"stages": stages, "primary_window": _window(3, 2), "activation": "silu"},
-        "epochs": max(2, round(_SEEN_IF_PLENTIFUL / samples)),
-        "batch_size": 256,
+        "steps": math.ceil(max(_SEEN_IF_PLENTIFUL, 2 * samples) / batch_size),
+        "batch_size": batch_size,
         "learning_rate": 0.012,
         "hard_mining": 0.15,
         "shift": 0.05,
