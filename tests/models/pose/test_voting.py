@@ -11,6 +11,7 @@ from capsnet.models.pose import FramedPose, VotingPose
 from capsnet.models.pose.objects import Objects, explained_away
 from capsnet.models.pose.replay import HardSamples
 from capsnet.models.pose.views import Pyramid, with_even_contrast
+from capsnet.models.pose.voting import _log_prior
 from capsnet.models.pose.voting_losses import Look, reading_of
 from capsnet.nn.geometric.poses import compose, invert, make_poses
 from tests.explain.subjects import digit
@@ -114,3 +115,9 @@ def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre
     model.look = lambda pyramid, at, *rest: frames.append(at) or look(pyramid, at, *rest)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
     assert {bool((at[..., :2] == 0).all(-1).any()) for at in frames} == {is_centred}
+
+
+@pytest.mark.parametrize(("side", "expected"), [(28, 0), (56, 0), (112, -math.log(2)), (896, -1.5)])
+def test_an_object_that_is_small_for_its_image_needs_more_evidence_up_to_a_limit(side, expected):
+    frame = torch.tensor([0, 0, 1, 0, math.log(28)])
+    assert _log_prior(frame, (side, side)).item() == pytest.approx(expected, abs=1e-6)

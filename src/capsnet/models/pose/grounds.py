@@ -47,14 +47,17 @@ def _drawn(like: Tensor, zoom: float) -> Tensor:
 def _crossed(first: Tensor, second: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """A mix of two textures. Across some run a horizon, a branch or a streak, which are easily taken for a stroke."""
     tones = first + uniform(first, -0.6, 0.6, 1, 1, 1) * second
-    for widest in (40.0, 3.0):
+    for widest, shortest in ((40.0, 60.0), (3.0, 6.0), (2.0, 6.0)):
         turn, wobble, offset = uniform(first, -1, 1, 3, 1, 1, 1).unbind(1)
         along, across = (math.pi * turn).cos() * x + (math.pi * turn).sin() * y, (math.pi * turn).cos() * y
         across = across - (math.pi * turn).sin() * x + 14 * offset + 5 * wobble**3 * second
         half_width = uniform(first, math.log(0.4), math.log(widest), 1, 1, 1).exp()
         depth = half_width - (across - half_width + uniform(first, -0.15, 0.15, 1, 1, 1) ** 3 * 8 * along**2).abs()
+        length = uniform(first, math.log(shortest), math.log(80), 1, 1, 1).exp()
+        depth = depth - (half_width + 1) * ((along + 12 * wobble) / length).square()  # it tapers, as no stroke does
+        cover = (0.5 + uniform(first, 0.25, 0.8, 1, 1, 1) * depth).clamp(0, 1)
         tone = uniform(first, -2.2, 2.2, 1, 1, 1) + uniform(first, -1, 1, 1, 1, 1) * second
-        tones = tones.lerp(tone, (0.5 + 0.7 * depth).clamp(0, 1) * chance(first, 0.5, 1, 1, 1))
+        tones = tones.lerp(tone, cover * chance(first, 0.5, 1, 1, 1))
     return tones
 
 

@@ -21,7 +21,7 @@ SCENE = 2  # a scene's side, in objects
 _UNIT = 28
 _LIGHTEST_GROUND = 0.55
 _THINNED, _SCRAMBLED, _MISSIZED = 5, 16, 24  # one scene in so many
-_OUT_OF_FOCUS = ((slice(1, None, 8), 2.0), (slice(5, None, 16), 2.8))
+_OUT_OF_FOCUS = ((slice(1, None, 12), 2.0), (slice(7, None, 24), 2.8))
 
 
 class Scenes(NamedTuple):
@@ -92,7 +92,7 @@ def with_empty_scenes(scenes: Scenes, count: int, detail: int) -> Scenes:
     reach = side * uniform(like, -1.7, 0.2, 1, 1, 1).exp()
     fill = grounds.mean((2, 3), keepdim=True) + uniform(like, -0.1, 0.1, 1, 1, 1)
     grounds = torch.where(((x - right).abs() < reach) & ((y - down).abs() < reach), grounds, fill)
-    empty = scenes._replace(pictures=_photographed(grounds, "ink", 0), present=torch.zeros_like(scenes.present))
+    empty = scenes._replace(pictures=_photographed(grounds, "ink", count), present=torch.zeros_like(scenes.present))
     pairs = {name: (getattr(scenes, name), getattr(empty, name)) for name in Scenes._fields if name != "on_grounds"}
     joined: dict[str, Any] = {name: torch.cat([old, new[:count]]) for name, (old, new) in pairs.items()}
     return scenes._replace(**joined)
@@ -189,13 +189,14 @@ def _photographed(pictures: Tensor, kind: str, busy: int) -> Tensor:
     smooth = smooth[..., :-2] + smooth[..., 1:-1] + smooth[..., 2:]
     smooth = (smooth[:, :, :-2] + smooth[:, :, 1:-1] + smooth[:, :, 2:]) / 9
     pictures = pictures.lerp(smooth, uniform(pictures, -1.2, 1, 1, 1, 1))
+    some = pictures[:busy]
+    most = 0.6 if kind == "ink" else 0.25
+    fading = uniform(some, -1.5 * most, most, 1, 1, 1).clamp(min=0)
     for rows, shrink in _OUT_OF_FOCUS:  # or else only the strokes that are to be refused would be blurred
         if len(pictures[rows]):
             coarse = functional.interpolate(pictures[rows], round(pictures.shape[3] / shrink), mode="area")
             pictures[rows] = functional.interpolate(coarse, pictures.shape[2:], mode="bilinear")
-    some = pictures[:busy]
-    most = 0.7 if kind == "ink" else 0.25
-    fading = uniform(some, -most, most, 1, 1, 1).clamp(min=0)
+            fading[rows] = 0  # a stroke that is both faint and blurred is any streak
     grain = uniform(some, -0.04, 0.04, 1, 1, 1).clamp(min=0) * torch.randn_like(some)
     pictures[:busy] = (some + grain).lerp(uniform(some, 0, 1, 1, 1, 1), fading)
     pictures = pictures.clamp(0, 1)

@@ -14,7 +14,7 @@ from capsnet.models.pose.model import Pose
 from capsnet.models.pose.objects import Level, Objects, explained_away, zoomed
 from capsnet.models.pose.options import PoseOptions
 from capsnet.models.pose.replay import HardSamples
-from capsnet.models.pose.synthesis import make_scenes
+from capsnet.models.pose.synthesis import SCENE, make_scenes
 from capsnet.models.pose.tracing import ClassVotes, class_votes
 from capsnet.models.pose.views import VOTING_UNIT, Pyramid, in_tones_of, with_even_contrast, with_local_contrast
 from capsnet.models.pose.voting_losses import Look
@@ -34,6 +34,7 @@ _LARGEST_IN_A_LEVEL = 1.5
 _LEAST_SUPPORT = 0.08  # for a look
 _SURE_SUPPORT = 0.7
 _MOST_IN_A_LEVEL = 512
+_LEAST_LOG_PRIOR = -1.5
 _CENTRED, _FILLING = 0.055, 0.25  # the distance in an image's sides, and the log scale
 _ON_A_GROUND = 0.05  # of a loss there is put down to the image, and the rest to the ground
 
@@ -54,7 +55,7 @@ class VotingPose(Pose):
         self.trunk = Trunk(channels, TURNS * math.ceil(0.75 * options.width), turned=True)
         self.voter = CellVoter(self.trunk.out_channels, VOTING_UNIT, 2)
         self.routing = CellRouting(2, 0.7 * VOTING_UNIT, 0 if pooled else options.iterations)
-        self.values = [1, num_classes, num_classes, 2, 2 * (options.class_dim - POSE_DIM)]
+        self.values = [1, 2 * num_classes, 2, 2 * (options.class_dim - POSE_DIM), 2 * num_classes]
         seen, window = 2 * channels * options.detail**2, (_WINDOW, _WINDOW)
         self.refiner = PoseRefiner(
             seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled, deep=True
@@ -164,22 +165,27 @@ class VotingPose(Pose):
         for number in range(count):
             frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
             frames = torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
-            looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2)))
+            looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2), is_centred))
             ends.append(end * look.forwards)
             frames = compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
             corrected.append(frames)
         frames = mean_pose(last := torch.stack(corrected[-2:], -1), torch.ones_like(last[..., 0, :]))
-        classes, forwards = torch.stack([look.classes for look in looks]).mean(0), torch.stack(ends).mean(0)
+        aligned = looks[1:] if count > 2 else looks  # the first is from the votes' frame
+        classes, forwards = torch.stack([look.classes for look in aligned]).mean(0), torch.stack(ends).mean(0)
         if self.options.multi_label:
             chances = classes.sigmoid() * (forwards.sigmoid() if upright else 1)
         else:
             chances = (classes + functional.logsigmoid(forwards) if upright else classes).softmax(-1)
         content = look.content if count % 2 else look.content.flip(2)
-        presence = trust * torch.stack([look.presence for look in looks]).mean(0).sigmoid()
+        logits = torch.stack([look.presence for look in looks]).mean(0) + _log_prior(frames, pyramid.size)
+        presence = trust * logits.sigmoid()
         return Objects(frames, look.sides, presence, chances, (forwards >= 0) | upright, content, kept)
 
-    def look(self, pyramid: Pyramid, frames: Tensor) -> Look:
-        """What is seen at each of the frames (B, K, 5)."""
+    def look(self, pyramid: Pyramid, frames: Tensor, is_centred: Tensor) -> Look:
+        """What is seen at each of the frames (B, K, 5). One that `is_centred` (B, K, 1) lies at its object's centre.
+
+        How an object lies about that centre helps to tell its top, but would mislead at a centre that was guessed.
+        """
         detail = self.options.detail
         with without_autocast(frames.device):
             views = pyramid.views(frames, (_WINDOW * detail,) * 2, _LOOKING_UNIT * detail)
@@ -187,7 +193,8 @@ class VotingPose(Pose):
         if detail > 1:  # finer pixels become channels, so that they cost only the first layer more
             views = functional.pixel_unshuffle(views.flatten(0, 1), detail).unflatten(0, frames.shape[:2])
         poses, values, votes = (part.to(frames.dtype) for part in self.refiner.read(views))
-        presence, classes, forwards, sides, content = values.split(self.values, -1)
+        presence, logits, sides, content, if_centred = values.split(self.values, -1)
+        classes, forwards = (logits + is_centred * if_centred).chunk(2, -1)
         sides = (sides / 2 - 0.3).clamp(-2.0, 0.5)
         return Look(
             poses, votes, 3 * presence[..., 0], 3 * classes, 3 * forwards, sides, content.unflatten(-1, (2, -1))
@@ -195,12 +202,15 @@ class VotingPose(Pose):
 
 
 def _is_centred(frames: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Whether each object (B, K, 1) fills its image as the training objects did, so that its centre is the image's.
-
-    That centre is surer than the votes', and how an object lies about it helps to tell which end is its top.
-    """
+    """Whether each object (B, K, 1) fills its image as the training objects did, so that its centre is the image's."""
     fills = (frames[..., 4:] - math.log(max(size))).abs() < _FILLING
     return fills & (frames[..., :2].square().sum(-1, keepdim=True) < (_CENTRED * max(size)) ** 2)
+
+
+def _log_prior(frames: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The more places an image has for an object of some size, the likelier one of them looks like it by chance."""
+    log_scenes = math.log(math.prod(size) / SCENE**2) - 2 * frames[..., 4]
+    return (-log_scenes / 2).clamp(_LEAST_LOG_PRIOR, 0)
 
 
 def _negated(poses: Tensor, first: int) -> Tensor:

@@ -50,13 +50,13 @@ def vote_loss(said: CellVotes, frames: Tensor, sides: Tensor, present: Tensor) -
     return 4 * shares + 0.4 * weighted_mean(votes, on_object)
 
 
-def frames_near(frames: Tensor, axes: Tensor) -> Tensor:
-    """Frames (B, 5) a little off the objects' places and sizes, and off either end of their voted `axes` (B, 2)."""
+def frames_near(frames: Tensor, is_centred: Tensor) -> Tensor:
+    """Frames (B, 5) a little off these, from either end. Those whose centres (B, 1) are known stay closer to them."""
     spread = uniform(frames, 0.1, 1.2, 1) * (1 + chance(frames, 0.2, 1))  # a ground can draw the votes well aside
     right, down, turn, log_scale = (frames.new_empty(len(frames), 4).normal_() * spread).unbind(1)
     turn = torch.where(chance(frames, 0.04), uniform(frames, -1.57, 1.57), 0.2 * turn) + math.pi * chance(frames, 0.5)
-    frames = times_angle(torch.cat([frames[:, :2], axes, frames[:, 4:]], 1), 0.5)
-    return compose(frames, make_poses(0.045 * right, 0.045 * down, turn, 0.1 * log_scale))
+    reach = torch.where(is_centred[:, 0], 0.025, 0.04)
+    return compose(frames, make_poses(reach * right, reach * down, turn, 0.1 * log_scale))
 
 
 def frames_on_parts(frames: Tensor) -> Tensor:

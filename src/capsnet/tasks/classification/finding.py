@@ -22,7 +22,7 @@ from capsnet.tasks.forward import Inputs, Progress, batch_size
 
 Trained = TypeVar("Trained", bound=TrainedModel)
 
-MIN_SCORE = 0.6
+MIN_SCORE = 0.5
 
 _MOST_SIDES, _MOST_PIXELS = 32, 4096  # along the side of an image as it is searched
 
