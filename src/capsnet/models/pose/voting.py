@@ -210,7 +210,7 @@ def _is_centred(frames: Tensor, size: tuple[int, ...]) -> Tensor:
 def _log_prior(frames: Tensor, size: tuple[int, ...]) -> Tensor:
     """The more places an image has for an object of some size, the likelier one of them looks like it by chance."""
     log_scenes = math.log(math.prod(size) / SCENE**2) - 2 * frames[..., 4]
-    return (-log_scenes / 2).clamp(_LEAST_LOG_PRIOR, 0)
+    return (-log_scenes / 2).clamp(_LEAST_LOG_PRIOR, 0.0)
 
 
 def _negated(poses: Tensor, first: int) -> Tensor:
