@@ -53,6 +53,12 @@ def test_a_segmenter_gives_the_mask_that_it_gave_when_it_was_written():
     np.testing.assert_array_equal(mask, expected)
 
 
+def test_a_pose_model_of_the_voting_design_gives_the_poses_that_it_gave_when_it_was_written():
+    answer = capsnet.load(FIXTURES / "format-2/voting-pose.safetensors").predict(tiny.bars(3, seed=1, side=20)[0])
+    for name, expected in json.loads((FIXTURES / "format-2/voting-pose.json").read_text()).items():
+        np.testing.assert_allclose((answer.pose | {"scores": answer.scores})[name], expected, rtol=1e-3, atol=1e-2)
+
+
 def test_a_pose_model_of_the_framed_design_gives_the_poses_that_it_gave_when_it_was_written():
     x = tiny.marks(60)[0]
     pictures = [Image.fromarray(x[1]), Image.fromarray(np.pad(x[2], ((3, 20), (12, 5))))]
