@@ -20,7 +20,7 @@ def uniform(like: Tensor, low: float, high: float, *shape: int) -> Tensor:
     return like.new_empty(len(like), *shape).uniform_(low, high)
 
 
-def chance(like: Tensor, share: float, *shape: int) -> Tensor:
+def chance(like: Tensor, share: float | Tensor, *shape: int) -> Tensor:
     return uniform(like, 0, 1, *shape) < share
 
 

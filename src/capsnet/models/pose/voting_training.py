@@ -10,7 +10,7 @@ from torch.nn import functional
 from capsnet.models.detection.base import weighted_mean
 from capsnet.models.detection.objects import times_angle
 from capsnet.models.pose import voting_losses as losses
-from capsnet.models.pose.grounds import uniform
+from capsnet.models.pose.grounds import chance
 from capsnet.models.pose.objects import zoomed
 from capsnet.models.pose.synthesis import SCENE, Scenes, with_empty_scenes
 from capsnet.models.pose.views import VOTING_UNIT, Pyramid
@@ -62,7 +62,7 @@ def learn_looks(model: Learner, scenes: Scenes, target: Tensor, voted: Tensor, f
     truth, guess = scenes.frames[:, 0], _voted(model, scenes.pictures[:count], scenes.frames[:count, 0])[near]
     # On a ground, an object may come to fill its image by chance, and its centre is then no more than a guess.
     is_plain, rows = (near >= scenes.on_grounds).unsqueeze(1), torch.cat([near, voted, parts])
-    is_centred = uniform(guess, 0, 1, 1) < torch.where(is_plain, _CENTRED_IF_PLAIN, _CENTRED_ON_A_GROUND)
+    is_centred = chance(guess, torch.where(is_plain, _CENTRED_IF_PLAIN, _CENTRED_ON_A_GROUND), 1)
     guess[:, :2] = torch.where(is_centred & is_plain, truth[near, :2], guess[:, :2])
     frames = torch.cat([losses.frames_near(guess, is_centred & is_plain), false, losses.frames_on_parts(truth[parts])])
     is_centred = functional.pad(is_centred, (0, 0, 0, len(rows) - len(near)))
