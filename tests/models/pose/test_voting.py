@@ -114,7 +114,7 @@ def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre
     look, x = model.look, np.pad(np.roll(digit(4), right, 1), margin) / 255
     model.look = lambda pyramid, at, *rest: frames.append(at) or look(pyramid, at, *rest)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
-    assert {bool((at[..., :2] == 0).all(-1).any()) for at in frames} == {is_centred}
+    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * (4 if margin else 2)
 
 
 @pytest.mark.parametrize(("side", "expected"), [(28, 0), (56, 0), (112, -math.log(2)), (896, -1.5)])
