@@ -37,3 +37,11 @@ def test_a_last_batch_of_one_sample():
     data = replace(data, train=data.train.subset(slice(33)), test=data.test.subset(slice(129)))
     results = capsnet.train(data, epochs=1, batch_size=32, verbose=False).results
     assert (results["steps"], results["test"]["samples"]) == (2, 129)
+
+
+def test_classes_with_no_sample_held_out_give_a_model_and_a_report(tmp_path):
+    data = capsnet.data.load_data("digits")
+    data = replace(data, train=data.train.subset(slice(32)), val=data.val.subset(slice(0)), test=None)
+    predictor = capsnet.train(data, tmp_path, steps=2, verbose=False)
+    assert (predictor.results["val"], predictor.error_threshold) == (None, None)
+    assert "No sample was held out" in (tmp_path / "report.html").read_text()

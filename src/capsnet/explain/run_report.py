@@ -30,6 +30,7 @@ def run_report(
         health = health_of(trained.model, samples) if isinstance(trained.model, CapsuleModel) else None
     except UnavailableError as reason:
         health = str(reason)
+    losses = {key: label for key, label in task.loss_curves.items() if key in history[0]}
     return render(
         "run.html",
         task=task,
@@ -38,7 +39,7 @@ def run_report(
         results=results,
         scores=results["test"] or results["val"],
         split="test" if results["test"] else "validation" if results["val"] else "training",
-        loss_curve=curve_image(history, dict(task.loss_curves), results["best_epoch"]),
+        loss_curve=curve_image(history, losses, results["best_epoch"]),
         score_curve=results["val"]
         and curve_image(history, {f"val_{task.headline}": "validation"}, results["best_epoch"]),
         health=health,

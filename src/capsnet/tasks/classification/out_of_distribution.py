@@ -73,8 +73,8 @@ def is_blank(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def error_threshold(model: CapsuleModel, val: Samples, thresholds: Sequence[float] | None) -> float | None:
-    """The reconstruction error that nearly all validation samples stay within; None if the model cannot draw."""
-    if model.decoder is None:
+    """The reconstruction error that nearly all validation samples stay within; None without those or a decoder."""
+    if model.decoder is None or not val:
         return None
     chosen = val.subset(np.linspace(0, len(val) - 1, min(len(val), _MOST_SAMPLES)).astype(np.int64))
     errors = [mean_squared_error(*compared(model, x, model(x), thresholds)) for x in input_batches(model, chosen)]
