@@ -12,7 +12,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ from capsnet.tasks.classification.finding import for_finding
 from capsnet.tasks.classification.symmetry import outputs_of, pose_errors
 
 Row = dict[str, str]
+Options = dict[str, Any]
 
 ANY_TURN = (-180, 180)
 CANVAS = (56, 56)
@@ -178,32 +179,32 @@ def speed(given: argparse.Namespace) -> None:
     table("Time for an image", rows)
 
 
-def against_the_cnn(name: Path, data: Any, x: Tensor, y: Tensor, pose: dict[str, Any], cnn: dict[str, Any]) -> Row:
-    ours, theirs = (name.with_name(f"{name.name}-{model}") for model in ("pose", "cnn"))
-    models = {ours: trained(ours, data, **pose).model, theirs: trained_as_long(theirs, ours, data, **cnn).model}
-    return {
-        f"{run.name.split('-')[-1]}{column}": value
-        for run, model in models.items()
-        for column, value in (
-            (", any turn", percent(hits(model, x, y, turn=ANY_TURN))),
-            (", also shifted", percent(hits(model, x, y, turn=ANY_TURN, shift=(-3, 3)))),
-            (", seconds", f"{seconds_of(run):.0f}"),
-        )
-    }
+def against_cnns(name: Path, data: Any, test: Sequence[Tensor], pose: Options, cnns: list[Options]) -> dict[str, Row]:
+    def row(run: Path, predictor: capsnet.Predictor) -> Row:
+        return {
+            "Any turn": percent(hits(predictor.model, *test, turn=ANY_TURN)),
+            "Also shifted": percent(hits(predictor.model, *test, turn=ANY_TURN, shift=(-3, 3))),
+            "Seconds": f"{seconds_of(run):.0f}",
+        }
+
+    ours, *theirs = (name.with_name(f"{name.name}-{options['model']}") for options in (pose, *cnns))
+    rows = {ours.name: row(ours, trained(ours, data, **pose))}
+    for run, options in zip(theirs, cnns, strict=True):
+        rows[run.name] = row(run, trained_as_long(run, ours, data, **options))
+    return rows
 
 
 def fashion(given: argparse.Namespace) -> None:
     data = dataclasses.replace(load_data(given.fashion, DataOptions(val_fraction=0.02)), test=None)
-    pose = POSE | {"epochs": 6, "model_options": {"grounds": 0, "clutter": 0, "distortion": 0, "replay": 0}}
-    row = against_the_cnn(given.runs / "fashion", data, *split_of(given.fashion), pose, TURNED_CNN)
-    table("Fashion-MNIST", {"All": row})
+    pose = POSE | {"epochs": 4, "model_options": {"grounds": 0, "clutter": 0, "distortion": 0, "replay": 0}}
+    table("Fashion-MNIST", against_cnns(given.runs / "fashion", data, split_of(given.fashion), pose, [TURNED_CNN]))
 
 
 def few(given: argparse.Namespace) -> None:
     test, rows = [values[:3000] for values in split_of("mnist")], {}
     for seed in range(3):
-        pose, cnn = POSE | {"seed": seed}, TURNED_CNN | {"model": "moved-cnn", "batch_size": 64, "seed": seed}
-        rows[f"Seed {seed}"] = against_the_cnn(given.runs / f"few-{seed}", ten_of_each(seed), *test, pose, cnn)
+        cnns = [TURNED_CNN | {"model": model, "batch_size": 64, "seed": seed} for model in ("moved-cnn", "bent-cnn")]
+        rows |= against_cnns(given.runs / f"few-{seed}", ten_of_each(seed), test, POSE | {"seed": seed}, cnns)
     table("Ten of each", rows)
 
 

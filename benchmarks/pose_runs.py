@@ -13,7 +13,9 @@ import capsnet
 from capsnet.data import load_data
 from capsnet.models.base import Batch
 from capsnet.models.cnn import CNN
-from capsnet.nn.geometric.poses import make_poses, place_at
+from capsnet.models.pose.synthesis import placed_at
+from capsnet.nn.geometric.poses import make_poses
+from capsnet.ops.checks import without_autocast
 
 
 class TurnedCNN(CNN):
@@ -23,12 +25,14 @@ class TurnedCNN(CNN):
     """
 
     recipe = CNN.recipe._replace(augmentation={})
-    shift, log_zoom = 0.0, 0.0
+    shift, log_zoom, distortion = 0.0, 0.0, 0.0
 
     def training_loss(self, batch: Batch, reconstruction_weight: float) -> Tensor:
         right, down, turn, log_scale = batch.x.new_empty(4, len(batch.x)).uniform_(-1, 1)
-        poses = make_poses(self.shift * right, self.shift * down, math.pi * turn, self.log_zoom * log_scale)
-        turned = place_at(batch.x, poses, self.input_shape[1:])
+        log_size = self.log_zoom * log_scale + math.log(side := self.input_shape[1])
+        frames = make_poses(self.shift * right, self.shift * down, math.pi * turn, log_size)
+        with without_autocast(frames.device):
+            turned = placed_at(batch.x, frames, side, self.distortion)
         return super().training_loss(dataclasses.replace(batch, x=turned), reconstruction_weight)
 
 
@@ -39,8 +43,15 @@ class MovedCNN(TurnedCNN):
     shift, log_zoom = 1.5, 0.2
 
 
+class BentCNN(MovedCNN):
+    """The same with the skews and bends that the pose model trains on."""
+
+    distortion = 1.0
+
+
 capsnet.register_model("turned-cnn", TurnedCNN)
 capsnet.register_model("moved-cnn", MovedCNN)
+capsnet.register_model("bent-cnn", BentCNN)
 
 _TRIAL_STEPS = 500
 _DEEPER = "[[32,[[5,5],[2,2]]],[32,[[3,3],[1,1]]],[64,[[3,3],[2,2]]],[64,[[3,3],[1,1]]],[64,[[3,3],[1,1]]]]"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from capsnet.models.pose.cutouts import cut_out, fragments, kind_of, scrambled
+from capsnet.models.pose.cutouts import cut_out, extent_of, fragments, kind_of, scrambled
 from capsnet.models.pose.options import PoseOptions
 from capsnet.models.pose.synthesis import make_scenes
 from capsnet.nn.geometric.refiner import views_from
@@ -20,6 +20,13 @@ def test_the_kind_of_objects_is_told_from_the_images():
     assert {kind_of(x) for x in (corners(), 1 - corners(channels=3), grainy)} == {"ink"}
     assert {kind_of(x) for x in (red, 0.5 + corners() / 3)} == {"cutouts"}
     assert kind_of(torch.rand(32, 1, 28, 28)) == "photos"
+
+
+def test_the_extent_is_that_of_the_usual_object_about_the_images_centre():
+    x = corners()
+    x[:3, :, 0, 0] = 1
+    assert extent_of(x) == extent_of(1 - x / 2) == 18 / 28
+    assert extent_of(x.roll(3, 2)) == 24 / 28
 
 
 @pytest.mark.parametrize("kind", ["ink", "cutouts", "photos"])

@@ -70,6 +70,23 @@ def test_only_ink_looks_the_same_in_either_tone():
     torch.testing.assert_close(with_even_contrast(view, False), -with_even_contrast(1 - view, False))
 
 
+def test_ink_stands_out_from_a_ground_that_is_nearly_as_light():
+    view = torch.zeros(1, 1, 32, 32)
+    view[..., 12:20], view[..., 14:17] = 0.85, 1.0
+    dark, light, ink = with_even_contrast(view, True)[0, 1, 16, [0, 12, 15]]
+    assert ink - light > (light - dark) / 2
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "window"),
+    [(4, {}, 0.8), (16, {}, 0.9), (16, {"objects": "photos"}, 1.14), (4, {"window": 2}, 2)],
+)
+def test_a_look_is_as_close_as_the_training_objects_allow(side, options, window):
+    model, x = create(**options), torch.nn.functional.pad(torch.ones(4, 1, side, side), (10 - side // 2,) * 4)
+    model.standardise_like(x)
+    assert model.options.window == window
+
+
 def kept_of(*candidates):
     """Each is x, size and score."""
     x, size, score = torch.tensor(candidates).T[:, None]
@@ -114,7 +131,7 @@ def test_only_an_object_that_fills_its_image_is_looked_at_from_the_images_centre
     look, x = model.look, np.pad(np.roll(digit(4), right, 1), margin) / 255
     model.look = lambda pyramid, at, *rest: frames.append(at) or look(pyramid, at, *rest)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
-    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * (4 if margin else 2)
+    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * (6 if margin else 2)
 
 
 @pytest.mark.parametrize(("side", "expected"), [(28, 0), (56, 0), (112, -math.log(2)), (896, -1.5)])

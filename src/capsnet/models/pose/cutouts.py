@@ -15,6 +15,7 @@ _ROUGHEST_CANVAS = 0.12  # a rim's usual distance from its median, over the obje
 _MOST_COLOUR, _PALEST_CANVAS = 0.05, 0.2
 _OPAQUE = 0.15  # the distance from the canvas's tone at which an object hides all of the ground
 _FRAGMENT, _STREWN, _TILES = 0.3, 0.17, 8  # a piece's side in objects; the share of tiles with one; tiles in a row
+_SCANNED = 14  # pixels along the side of a coarse scan
 _LEAST_CHANGE = 0.3  # of an image's variance, for a scramble to be no longer the object
 
 
@@ -46,6 +47,13 @@ def cut_out(x: Tensor, kind: Objects) -> tuple[Tensor, Tensor]:
     if kind == "ink":  # a pen's edge lets the ground through, and dark cloth does not
         opacity = torch.where(chance(x, 0.85, 1, 1, 1), distance.clamp(0, 1), opacity)
     return torch.cat([x - (1 - opacity) * canvas, opacity], 1), canvas
+
+
+def extent_of(x: Tensor) -> float:
+    """The share of the images' longer side that a centred square needs, to hold the usual object on a plain canvas."""
+    contrast, (across, down) = (x - rim_of(x)).abs().amax(1), centres((x.shape[2], x.shape[3]), 1, x)
+    reach = torch.maximum(across.abs(), down.abs()) * (contrast >= contrast.amax((1, 2), keepdim=True) / 8)
+    return float(2 * reach.amax((1, 2)).median() + 1) / max(x.shape[2:])
 
 
 def log_sides(layers: Tensor) -> Tensor:
@@ -83,6 +91,13 @@ def thinned(layers: Tensor) -> Tensor:
     """Ink as a finer pen would have drawn it: the ridge of each stroke."""
     smooth = (layers + 2 * functional.avg_pool2d(layers, 3, 1, 1)).clamp(min=0)
     return (smooth / functional.max_pool2d(smooth, 3, 1, 1).clamp(min=1.0)) ** 6 * layers
+
+
+def mottled(layers: Tensor) -> Tensor:
+    """Ink as a coarse scan shows it: spread out, and of uneven tone along a stroke."""
+    coarse = functional.adaptive_avg_pool2d(layers, _SCANNED)
+    coarse = (coarse * uniform(layers, 0.7, 2.0, 1, _SCANNED, _SCANNED)).clamp(max=1)
+    return functional.interpolate(coarse, layers.shape[2:], mode="bilinear")
 
 
 def feathered(layers: Tensor) -> Tensor:

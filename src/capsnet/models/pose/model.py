@@ -23,7 +23,7 @@ class Pose(CapsuleModel):
 
     Options = PoseOptions
     geometric = True
-    free_options = ("upright", "looks", "objects", "grounds", "replay", "distortion")
+    free_options = ("upright", "looks", "window", "objects", "grounds", "replay", "distortion")
 
     is_framed: ClassVar[bool]
     decoder: PoseDecoder | None

@@ -16,7 +16,7 @@ Objects = Literal["ink", "cutouts", "photos"]
 
 _RULES = ("geometric", "uniform")
 _FRAMED = ("field", "frames", "tolerance", "parts", "stages")
-_VOTING = ("upright", "looks", "detail", "objects", "grounds", "replay", "distortion")
+_VOTING = ("upright", "looks", "detail", "window", "objects", "grounds", "replay", "distortion")
 _SIDE_FOR_DETAIL = 42
 
 
@@ -32,6 +32,7 @@ class PoseOptions(ModelOptions):
     upright: bool = False
     looks: Annotated[int, msgspec.Meta(ge=1, le=16)] = 2
     detail: Annotated[int, msgspec.Meta(ge=1, le=8)] | None = None
+    window: Annotated[float, msgspec.Meta(ge=0.25, le=4)] | None = None
     objects: Objects | None = None
     grounds: Share = 0.5
     replay: Annotated[float, msgspec.Meta(ge=0, le=4)] = 0.5

@@ -4,7 +4,7 @@ Nothing here reads a value back from the device, so a GPU never waits.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,10 @@ SCENE = 2  # a scene's side, in objects
 
 _UNIT = 28
 _LIGHTEST_GROUND = 0.55
-_THINNED, _SCRAMBLED, _MISSIZED = 5, 16, 24  # one scene in so many
-_OUT_OF_FOCUS = ((slice(1, None, 12), 2.0), (slice(7, None, 24), 2.8))
+# One scene in so many. A style's count shares no factor with those of what is refused, or it would be a sign of that.
+_SCRAMBLED, _MISSIZED = 16, 24
+_THINNED, _MOTTLED = 5, 7
+_OUT_OF_FOCUS = ((slice(1, None, 11), 2.0), (slice(4, None, 17), 2.8))
 
 
 class Scenes(NamedTuple):
@@ -46,13 +48,15 @@ def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
     layers, canvas = cutouts.cut_out(x, kind)
     sides, shown = cutouts.log_sides(layers), layers.clone()
     whole, known = _scramble_some(shown, target, kind)
+    if kind == "ink":
+        shown[::_MOTTLED] = cutouts.mottled(shown[::_MOTTLED])
     frames, present = _main_frames(x, unit, busy)
     if kind == "photos":
         canvas = torch.where(chance(x, 0.5, 1, 1, 1), canvas, uniform(x, -0.4, 1.2, 1, 1, 1).clamp(0, 1))
 
     if busy:
         shown[:busy] = _restyled(shown[:busy], kind)
-    pictures, placed = canvas.expand(-1, -1, side, side).clone(), _placed(shown, frames, side, options.distortion)
+    pictures, placed = canvas.expand(-1, -1, side, side).clone(), placed_at(shown, frames, side, options.distortion)
     frames, sides = frames.unsqueeze(1).repeat(1, 3, 1), sides.unsqueeze(1).repeat(1, 3, 1)
     present = functional.pad(present.unsqueeze(1), (0, 2))
     if busy:
@@ -70,7 +74,7 @@ def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
             frames[:busy, slot] = _beside(frames[:busy, 0], sides[:busy, 0], sides[:busy, slot], 3 - 2 * slot)
             there = present[:busy, slot] = chance(other, 0.35) & present[:busy, 0]
             pictures[:busy] = _over(
-                pictures[:busy], _placed(other * there.view(-1, 1, 1, 1), frames[:busy, slot], side, 0)
+                pictures[:busy], placed_at(other * there.view(-1, 1, 1, 1), frames[:busy, slot], side, 0)
             )
     if options.clutter:
         rows = torch.linspace(0, count - 1, math.ceil(options.clutter * count), device=x.device).long()
@@ -92,10 +96,13 @@ def with_empty_scenes(scenes: Scenes, count: int, detail: int) -> Scenes:
     reach = side * uniform(like, -1.7, 0.2, 1, 1, 1).exp()
     fill = grounds.mean((2, 3), keepdim=True) + uniform(like, -0.1, 0.1, 1, 1, 1)
     grounds = torch.where(((x - right).abs() < reach) & ((y - down).abs() < reach), grounds, fill)
-    empty = scenes._replace(pictures=_photographed(grounds, "ink", count), present=torch.zeros_like(scenes.present))
-    pairs = {name: (getattr(scenes, name), getattr(empty, name)) for name in Scenes._fields if name != "on_grounds"}
-    joined: dict[str, Any] = {name: torch.cat([old, new[:count]]) for name, (old, new) in pairs.items()}
-    return scenes._replace(**joined)
+    pictures = torch.cat([scenes.pictures, _photographed(grounds, "ink", count)])
+    # Nothing is present in them, so any frames will do.
+    frames, sides, whole, known = (
+        torch.cat([values, values[:count]]) for values in (scenes.frames, scenes.sides, scenes.whole, scenes.known)
+    )
+    present = functional.pad(scenes.present, (0, 0, 0, count))
+    return Scenes(pictures, frames, sides, present, whole, known, scenes.on_grounds)
 
 
 def _scramble_some(layers: Tensor, target: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -146,7 +153,7 @@ def _restyled(layers: Tensor, kind: str) -> Tensor:
     return layers
 
 
-def _placed(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Tensor:
+def placed_at(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Tensor:
     """Each layer at its frame on an empty scene, skewed and bent a little (Simard, Steinkraus and Platt 2003)."""
     height, width = layers.shape[2:]
     right, down, cos, sin, log_scale = invert(frames)[:, :, None, None].unbind(1)
@@ -157,12 +164,9 @@ def _placed(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Ten
         amounts = distortion * uniform(layers, -0.4, 1, 1, 1, 1).clamp(min=0)
         stretch, skew = (0.1 * amounts * torch.randn_like(layers[:, :1, :1, :1].expand(-1, 2, 1, 1))).unbind(1)
         bends = 0.04 * amounts * layers.new_empty(len(layers), 2, 9, 9).normal_()
-        spread = functional.interpolate(torch.eye(9, dtype=x.dtype, device=x.device).unsqueeze(0), side, mode="linear")[
-            0
-        ]
-        bend_u, bend_v = (spread.T @ bends @ spread).unbind(
-            1
-        )  # bilinear, and faster than `interpolate` on two channels
+        knots = torch.eye(9, dtype=x.dtype, device=x.device).unsqueeze(0)
+        spread = functional.interpolate(knots, side, mode="linear")[0]
+        bend_u, bend_v = (spread.T @ bends @ spread).unbind(1)  # bilinear, and faster than `interpolate`
         u, v = (1 + stretch) * u + skew * v + bend_u, (1 - stretch / 3) * v + bend_v
     longer = max(height, width)
     grid = torch.stack([u * (2 * longer / width), v * (2 * longer / height)], -1)

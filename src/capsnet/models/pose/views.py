@@ -14,6 +14,7 @@ VOTING_UNIT = 24  # the pixels of an object, as the cells see it
 
 _LONGEST_STEP = 1.7  # pixels from one sample to the next; longer steps would skip thin strokes
 _FAINTEST = 0.02  # a deviation below this is grain, and is not brought up to full contrast
+_INK_GAIN, _INK_FALL = 3.0, 5.0  # the lift of the ink's own tone, and how fast that falls off towards the mean tone
 
 
 class Pyramid:
@@ -34,7 +35,7 @@ class Pyramid:
         grid = torch.stack([x * (2 * step / self.size[1]), y * (2 * step / self.size[0])], -1)
         return functional.grid_sample(level, grid.expand(level.shape[0], -1, -1, -1), align_corners=False) + self.canvas
 
-    def views(self, frames: Tensor, size: tuple[int, int], unit: int) -> Tensor:
+    def views(self, frames: Tensor, size: tuple[int, int], unit: float) -> Tensor:
         """Windows (B, K, C, *size) at frames (B, K, 5), each from the finest level that it does not skip."""
         steps = frames[..., 4, None, None, None].exp() / unit
         views = views_from(self.levels[0], frames, size, unit)
@@ -80,14 +81,23 @@ def with_local_contrast(x: Tensor) -> Tensor:
 def with_even_contrast(views: Tensor, is_ink: bool) -> Tensor:
     """Views (..., C, S, S) to (..., 2C, S, S): each at deviation 1, and each as it is, since tone may tell a class.
 
-    Ink is made light on dark, as far as the middle of a view tells which it is.
+    Ink is made light on dark, as far as the middle of a view tells which it is, and its own tone is lifted.
     """
     axes = (-3, -2, -1)
     centred, plain = views - views.mean(axes, keepdim=True), 2 * views - 1
-    gain, sign = (centred.square().mean(axes, keepdim=True) + _FAINTEST**2).rsqrt(), views.new_ones(())
-    if is_ink:
-        side = views.shape[-1]
-        x, y = centres((side, side), 1, views)
-        middle = (-(x.square() + y.square()) / (0.16 * side**2)).exp()
-        sign = torch.where((centred * middle).sum(axes, keepdim=True) < 0, -sign, sign)
-    return torch.cat([centred * (gain * sign), plain * sign], -3)
+    even = centred * (centred.square().mean(axes, keepdim=True) + _FAINTEST**2).rsqrt()
+    if not is_ink:
+        return torch.cat([even, plain], -3)
+    side = views.shape[-1]
+    x, y = centres((side, side), 1, views)
+    middle = (-(x.square() + y.square()) / (0.16 * side**2)).exp()
+    sign = 1 - 2 * ((centred * middle).sum(axes, keepdim=True) < 0).to(views.dtype)
+    return torch.cat([even * sign, _with_ink_lifted(plain * sign)], -3)
+
+
+def _with_ink_lifted(views: Tensor) -> Tensor:
+    """A pen has one tone, the lightest in a view's middle. This sets it off from a ground that is nearly as light."""
+    axes, edge = (-3, -2, -1), views.shape[-1] // 5
+    ink = views[..., edge:-edge, edge:-edge].amax(axes, keepdim=True)
+    contrast = (ink - views.mean(axes, keepdim=True)).clamp(min=0) + 2 * _FAINTEST
+    return views + _INK_GAIN * ((views - ink).abs() * (-_INK_FALL / contrast)).exp()

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from capsnet.models.base import Batch, TrainingDefaults
 from capsnet.models.detection.objects import take, times_angle
-from capsnet.models.pose.cutouts import kind_of
+from capsnet.models.pose.cutouts import extent_of, kind_of
 from capsnet.models.pose.model import Pose
 from capsnet.models.pose.objects import Level, Objects, explained_away, zoomed
 from capsnet.models.pose.options import PoseOptions
@@ -29,7 +29,9 @@ from capsnet.nn.losses import squared_error
 from capsnet.nn.tracing import Trace
 from capsnet.ops.checks import without_autocast
 
-_LOOKING_UNIT, _WINDOW = 28, 32  # the pixels of an object in a look, and of the look
+_LOOK = 32  # pixels along its side
+_NARROWEST, _WIDEST, _MARGIN = 0.8, 1.14, 0.1  # its window, in the sides of a training image
+_CLOSER = 0.12  # in log scale
 _LARGEST_IN_A_LEVEL = 1.5
 _LEAST_SUPPORT = 0.08  # for a look
 _SURE_SUPPORT = 0.7
@@ -56,17 +58,17 @@ class VotingPose(Pose):
         self.voter = CellVoter(self.trunk.out_channels, VOTING_UNIT, 2)
         self.routing = CellRouting(2, 0.7 * VOTING_UNIT, 0 if pooled else options.iterations)
         self.values = [1, 2 * num_classes, 2, 2 * (options.class_dim - POSE_DIM), 2 * num_classes]
-        seen, window = 2 * channels * options.detail**2, (_WINDOW, _WINDOW)
-        self.refiner = PoseRefiner(
-            seen, 4 * options.width, sum(self.values), window, _LOOKING_UNIT, pooled=pooled, deep=True
-        )
+        seen, width = 2 * channels * options.detail**2, 4 * options.width
+        self.refiner = PoseRefiner(seen, width, sum(self.values), (_LOOK, _LOOK), _LOOK, pooled=pooled, deep=True)
         self.hard = HardSamples(input_shape, num_classes)
         self._add_decoder()
 
     def standardise_like(self, x: Tensor) -> None:
-        """Note the training images' canvas, and which kind of objects they hold."""
+        """Note the training images' canvas, which kind of objects they hold, and how much of an image those fill."""
         super().standardise_like(x)
-        self.options = replace(self.options, objects=self.options.objects or kind_of(x))
+        kind = self.options.objects or kind_of(x)
+        window = _WIDEST if kind == "photos" else max(round(extent_of(x) + _MARGIN, 2), _NARROWEST)
+        self.options = replace(self.options, objects=kind, window=self.options.window or window)
         self.hard.written.zero_()
 
     def standardised(self, x: Tensor) -> Tensor:
@@ -91,9 +93,8 @@ class VotingPose(Pose):
         kept = torch.cat([level.wanted for level in levels], 1)
         trust = (support / _SURE_SUPPORT).clamp(1e-2, 1.0) * kept
         if self._most(pyramid.size, steps[0]) * len(steps) == 1:
-            return self._read(pyramid, frames, trust, kept, self.options.looks), levels
-        # In a larger image the votes are less sure, so the looks have further to go.
-        return explained_away(self._read(pyramid, frames, trust, kept, 2 * self.options.looks)), levels
+            return self._read(pyramid, frames, trust, kept, is_large=False), levels
+        return explained_away(self._read(pyramid, frames, trust, kept, is_large=True)), levels
 
     def class_votes(self, x: Tensor) -> ClassVotes:
         """The cells' votes for the object of each class capsule, pass by pass."""
@@ -158,19 +159,26 @@ class VotingPose(Pose):
         with without_autocast(maps.device):
             return self.voter.vote(maps.to(seen.dtype))
 
-    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, count: int) -> Objects:
+    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, is_large: bool) -> Objects:
         """Each look corrects the frame, and the next is from the other end, so that neither end is favoured."""
         upright, looks, ends, corrected = self.options.upright, [], [], []
         is_centred = _is_centred(frames, pyramid.size)
-        for number in range(count):
-            frames, end = times_angle(frames, 0) if upright else frames, -1 if number % 2 else 1
+
+        def look_from(frames: Tensor, end: int) -> Tensor:
+            frames = times_angle(frames, 0) if upright else frames
             frames = torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
             looks.append(look := self.look(pyramid, frames if end > 0 else _negated(frames, 2), is_centred))
             ends.append(end * look.forwards)
-            frames = compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
-            corrected.append(frames)
-        frames = mean_pose(last := torch.stack(corrected[-2:], -1), torch.ones_like(last[..., 0, :]))
-        aligned = looks[1:] if count > 2 else looks  # the first is from the votes' frame
+            return compose(frames, look.poses if end > 0 else _negated(look.poses, 0))
+
+        # In a larger image the votes are less sure, so the looks have further to go.
+        for number in range(count := self.options.looks * (2 if is_large else 1)):
+            corrected.append(frames := look_from(frames, -1 if number % 2 else 1))
+        look, last = looks[-1], torch.stack(corrected[-2:], -1)
+        frames = mean_pose(last, torch.ones_like(last[..., 0, :]))
+        for end in (1, -1) if is_large else ():  # a closer look shows less of the ground
+            look_from(torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1), end)
+        aligned = looks[1:] if len(looks) > 2 else looks  # the first is from the votes' frame
         classes, forwards = torch.stack([look.classes for look in aligned]).mean(0), torch.stack(ends).mean(0)
         if self.options.multi_label:
             chances = classes.sigmoid() * (forwards.sigmoid() if upright else 1)
@@ -186,9 +194,9 @@ class VotingPose(Pose):
 
         How an object lies about that centre helps to tell its top, but would mislead at a centre that was guessed.
         """
-        detail = self.options.detail
+        detail, window = self.options.detail, self.options.window or _WIDEST
         with without_autocast(frames.device):
-            views = pyramid.views(frames, (_WINDOW * detail,) * 2, _LOOKING_UNIT * detail)
+            views = pyramid.views(frames, (_LOOK * detail,) * 2, _LOOK * detail / window)
             views = with_even_contrast(views, self.options.objects == "ink")
         if detail > 1:  # finer pixels become channels, so that they cost only the first layer more
             views = functional.pixel_unshuffle(views.flatten(0, 1), detail).unflatten(0, frames.shape[:2])

@@ -18,7 +18,7 @@ from capsnet.nn.geometric.trunk import STRIDE
 
 _NEAR, _FAR = (0.25, 0.45), (0.36, 0.62)  # from a look to an object: the distance in its sizes, and the log scale
 _SMOOTHING = 0.02
-_CLASS_WEIGHT = 3.0
+_CLASS_WEIGHT = 5.0
 
 
 class Look(NamedTuple):
