@@ -1,7 +1,10 @@
+import math
+
 import pytest
 import torch
 
-from capsnet.models.pose.cutouts import cut_out, extent_of, fragments, kind_of, scrambled
+from capsnet.models.pose import synthesis
+from capsnet.models.pose.cutouts import cut_out, extent_of, fragments, kind_of, mottled, scrambled
 from capsnet.models.pose.options import PoseOptions
 from capsnet.models.pose.synthesis import make_scenes
 from capsnet.nn.geometric.refiner import views_from
@@ -60,3 +63,15 @@ def test_fragments_cover_about_a_sixth_of_a_scene():
     strewn = fragments(torch.ones(64, 2, 28, 28), 56, 1.0)
     assert strewn.mean().item() == pytest.approx(0.17, abs=0.03)
     assert strewn.flatten(1).amax(1).min() > 0.99
+
+
+def test_mottled_ink_is_uneven_and_stays_where_it_was():
+    ink = mottled(corners(channels=2))
+    assert ink[:, 0, 7:18, 9].std() > 0.03
+    assert ink[:, :, :, 22:].max() == 0
+    assert torch.equal(ink[:, 0], ink[:, 1])
+
+
+def test_no_style_falls_on_the_refused_scenes_more_than_on_the_others():
+    styles = [synthesis._THINNED, synthesis._MOTTLED, *(rows.step for rows, _ in synthesis._OUT_OF_FOCUS)]
+    assert math.gcd(math.prod(styles), synthesis._SCRAMBLED * synthesis._MISSIZED) == 1
