@@ -13,7 +13,7 @@ import capsnet
 from capsnet.data import load_data
 from capsnet.models.base import Batch
 from capsnet.models.cnn import CNN
-from capsnet.models.pose.synthesis import placed_at
+from capsnet.models.pose.synthesis import on_empty_scene
 from capsnet.nn.geometric.poses import make_poses
 from capsnet.ops.checks import without_autocast
 
@@ -32,7 +32,7 @@ class TurnedCNN(CNN):
         log_size = self.log_zoom * log_scale + math.log(side := self.input_shape[1])
         frames = make_poses(self.shift * right, self.shift * down, math.pi * turn, log_size)
         with without_autocast(frames.device):
-            turned = placed_at(batch.x, frames, side, self.distortion)
+            turned = on_empty_scene(batch.x, frames, side, self.distortion)
         return super().training_loss(dataclasses.replace(batch, x=turned), reconstruction_weight)
 
 

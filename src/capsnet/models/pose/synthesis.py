@@ -56,7 +56,10 @@ def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
 
     if busy:
         shown[:busy] = _restyled(shown[:busy], kind)
-    pictures, placed = canvas.expand(-1, -1, side, side).clone(), placed_at(shown, frames, side, options.distortion)
+    pictures, placed = (
+        canvas.expand(-1, -1, side, side).clone(),
+        on_empty_scene(shown, frames, side, options.distortion),
+    )
     frames, sides = frames.unsqueeze(1).repeat(1, 3, 1), sides.unsqueeze(1).repeat(1, 3, 1)
     present = functional.pad(present.unsqueeze(1), (0, 2))
     if busy:
@@ -74,7 +77,7 @@ def make_scenes(x: Tensor, target: Tensor, options: PoseOptions) -> Scenes:
             frames[:busy, slot] = _beside(frames[:busy, 0], sides[:busy, 0], sides[:busy, slot], 3 - 2 * slot)
             there = present[:busy, slot] = chance(other, 0.35) & present[:busy, 0]
             pictures[:busy] = _over(
-                pictures[:busy], placed_at(other * there.view(-1, 1, 1, 1), frames[:busy, slot], side, 0)
+                pictures[:busy], on_empty_scene(other * there.view(-1, 1, 1, 1), frames[:busy, slot], side, 0)
             )
     if options.clutter:
         rows = torch.linspace(0, count - 1, math.ceil(options.clutter * count), device=x.device).long()
@@ -153,7 +156,7 @@ def _restyled(layers: Tensor, kind: str) -> Tensor:
     return layers
 
 
-def placed_at(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Tensor:
+def on_empty_scene(layers: Tensor, frames: Tensor, side: int, distortion: float) -> Tensor:
     """Each layer at its frame on an empty scene, skewed and bent a little (Simard, Steinkraus and Platt 2003)."""
     height, width = layers.shape[2:]
     right, down, cos, sin, log_scale = invert(frames)[:, :, None, None].unbind(1)

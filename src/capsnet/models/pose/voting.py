@@ -176,8 +176,10 @@ class VotingPose(Pose):
             corrected.append(frames := look_from(frames, -1 if number % 2 else 1))
         look, last = looks[-1], torch.stack(corrected[-2:], -1)
         frames = mean_pose(last, torch.ones_like(last[..., 0, :]))
-        for end in (1, -1) if is_large else ():  # a closer look shows less of the ground
-            look_from(torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1), end)
+        if is_large:
+            closer = torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1)  # shows less of the ground
+            look_from(closer, 1)
+            look_from(closer, -1)
         aligned = looks[1:] if len(looks) > 2 else looks  # the first is from the votes' frame
         classes, forwards = torch.stack([look.classes for look in aligned]).mean(0), torch.stack(ends).mean(0)
         if self.options.multi_label:
