@@ -66,11 +66,11 @@ def speed(device: str, name: str) -> dict[str, dict[str, float]]:
     import measure
     import torch
 
-    torch.set_default_device(device)
     torch.backends.cudnn.allow_tf32 = False
     if device != "cpu":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    jobs = {version: make_job(name, version) for version in CASES[name].versions}
+    with torch.device(device):  # which slows every call, so it ends before the timing
+        jobs = {version: make_job(name, version) for version in CASES[name].versions}
     answers = {version: job() for version, job in jobs.items()}
     for version, found in answers.items():
         if not (error := (found - answers["capsnet"]).norm() / found.norm()) < 1e-3:

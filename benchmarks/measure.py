@@ -70,7 +70,7 @@ def make_job(case: Case, version: str) -> Job:
 
 
 def seconds(job: Job) -> float:
-    wait = torch.cuda.synchronize if torch.get_default_device().type == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     start = time.perf_counter()
     job()

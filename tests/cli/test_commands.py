@@ -68,7 +68,7 @@ def test_an_unreadable_input_fails_predict_unless_it_is_skipped_aloud(capsnet_co
 
 def test_several_runs_are_an_ensemble(capsnet_command, finished_run, bars_file, tmp_path):
     tiny.train(bars_file, "other", seed=1)
-    ensemble, folder = capsnet.load_ensemble([finished_run, "other"]), save_pictures(tmp_path / "new", 1)
+    ensemble, folder = capsnet.load_ensemble([finished_run, "other"], device="auto"), save_pictures(tmp_path / "new", 1)
     line = json.loads(capsnet_command("predict", finished_run, "other", folder, "--json")[1])
     assert list(line["scores"].values()) == pytest.approx(ensemble.predict(folder).scores[0].tolist())
     scores = json.loads(capsnet_command("evaluate", finished_run, "other", bars_file, "--json")[1])

@@ -64,3 +64,16 @@ def test_two_devices_stop_on_ctrl_c_and_print_the_command_that_resumes(bars_file
     status, output, remarks = capsnet_command(*words, "--resume")
     assert (status, json.loads(output)["epochs"]) == (0, 24)
     assert "Resuming at step" in remarks
+
+
+@pytest.mark.slow
+def test_no_models_outline_imports_torchs_compiler():
+    script = """
+import sys, capsnet
+from capsnet.models.registry import outline_only
+for name in set(capsnet.list_models()) - {"backbone", "linear"}:
+    with outline_only():
+        capsnet.create_model(name, input_shape=(1, 32, 32), num_classes=3, **{"keypoints": 2} if name == "voting" else {})
+    assert not {"torch._dynamo", "sympy"} & set(sys.modules), name
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

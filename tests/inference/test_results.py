@@ -41,7 +41,7 @@ def written(path):
 
 def test_a_result_has_a_length_an_index_a_table_and_a_plot(job):
     model, kind, folder, _ = job
-    result = capsnet.load(model)(folder)
+    result = capsnet.load(model, device="auto")(folder)
     assert (type(result), len(result), len(list(result))) == (kind, 3, 3)
     assert (type(result[1:]), list(result[1:].names)) == (kind, [str(folder / "b.png"), str(folder / "c.png")])
     np.testing.assert_equal(result[-1], result[1:][1])
@@ -57,7 +57,7 @@ def test_a_result_has_a_length_an_index_a_table_and_a_plot(job):
 def test_save_writes_what_the_command_writes_and_replaces_nothing_unasked(job):
     model, _, folder, out = job
     assert run(["predict", str(model), str(folder), "--out", str(out)]) == 0
-    expected, result = written(out), capsnet.load(model)(folder)
+    expected, result = written(out), capsnet.load(model, device="auto")(folder)
     with pytest.raises(CapsnetError, match="overwrite"):
         result.save(out)
     result.save(other := out.with_stem("other"))
@@ -70,7 +70,7 @@ def test_one_bad_file_loses_no_other_answer(job, capsys):
     model, _, folder, out = job
     (folder / "b.png").write_text("not an image")
     with pytest.raises(CapsnetError, match=r"b\.png") as error:
-        capsnet.load(model)(folder)
+        capsnet.load(model, device="auto")(folder)
     assert [Path(name).name for name in error.value.result.names] == ["a.png", "c.png"]
     assert len(capsnet.load(model)(folder, skip_unreadable=True)) == 2
     assert run(["predict", str(model), str(folder), "--out", str(out), "--json"]) == 2

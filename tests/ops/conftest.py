@@ -61,7 +61,8 @@ def interpret(monkeypatch):
     import triton.language as tl
     from triton.runtime import JITFunction, interpreter
 
-    importlib.import_module("capsnet.ops.local.triton")  # which makes its kernels, before the variable is set
+    for module in ("local.triton", "squash_triton"):  # which make their kernels, before the variable is set
+        importlib.import_module(f"capsnet.ops.{module}")
     builder, multiply = interpreter.interpreter_builder, interpreter.interpreter_builder.create_dot
 
     def run(kernel, *arguments, **options):

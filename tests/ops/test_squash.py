@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from capsnet import CapsnetError, ops
+from capsnet.ops.squash import squash_by_triton
 
 
 def test_it_keeps_the_direction_and_sets_the_length():
@@ -43,3 +44,12 @@ def test_first_and_second_derivatives():
 def test_it_refuses_what_is_no_capsule(s):
     with pytest.raises(CapsnetError, match="floating-point capsules"):
         ops.squash(s)
+
+
+@pytest.mark.parametrize("shape", [(3, 50, 16), (300, 5), (1, 1), (7, 32)])
+@pytest.mark.parametrize("size", [0, 1e-3, 1, 1e30])
+def test_the_triton_kernel_agrees_with_torch(device, poisoned, shape, size):
+    s, upstream = (size * torch.randn(shape)).requires_grad_(), torch.randn(shape)
+    found, expected = squash_by_triton(s.to(device)).cpu(), ops.squash(s.double()).float()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, s, upstream) for each in (found, expected)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from capsnet.training.config.arguments import asked_options
 from capsnet.training.config.options import Options
 from capsnet.training.config.plan import usual_augmentation
 from capsnet.training.display import Display
+from capsnet.training.run.machine import check_batch_fits
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -140,3 +142,15 @@ def test_a_log_gets_a_line_of_progress_now_and_then(monkeypatch, capsys):
             display.progress("Reading", done, 50)
     lines = capsys.readouterr().err.splitlines()
     assert [line.split("  ")[0] for line in lines] == [f"Reading: {done} of 50" for done in (16, 32, 48)]
+
+
+def test_judging_the_memory_of_a_batch_frees_it():
+    weight, kept = torch.ones(3, requires_grad=True), []
+
+    def loss_of(size):
+        hidden = (weight * torch.ones(size, 3)).exp()
+        kept.append(weakref.ref(hidden))
+        return hidden.sum()
+
+    check_batch_fits(tiny.narrow_model("small"), loss_of, 4, 1, 1)
+    assert [one() for one in kept] == [None] * 3

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn import functional
 
@@ -98,6 +97,8 @@ def _tree(example: Example) -> Section:
     if parts.places is not None and parts.reach is not None:
         section |= {"places": rounded(parts.places / size), "reach": rounded(parts.reach / size)}
     if tree.regions is not None:
+        from scipy.ndimage import gaussian_filter
+
         blur = (size.min() * _BLUR * size.clamp(max=1)).tolist() if len(size) > 1 else [float(size) * _BLUR / 3]
         heat = torch.from_numpy(gaussian_filter(tree.regions.numpy(), [0, *blur]))
         heat = heat / heat.abs().max().clamp(min=1e-20)

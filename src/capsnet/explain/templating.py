@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from capsnet import formatting as text
-from capsnet.explain.view import BLUE, GREY, MOST_LINES, ORANGE, PURPLE, figure_bytes, flat_image
+from capsnet.explain.view import BLUE, GREY, MOST_LINES, ORANGE, PURPLE, flat_image
 
 _LARGEST_SIDE = 256  # of a sample
 _LOADER = jinja2.PackageLoader("capsnet.explain")
@@ -67,24 +68,34 @@ def confusion_image(confusion: ArrayLike) -> str:
 
 
 def curve_image(history: list[dict[str, Any]], lines: dict[str, str], kept: int) -> str:
-    """The entries of `history` that `lines` names, by epoch, with the kept epoch marked."""
-    from matplotlib.figure import Figure  # slow to import
-    from matplotlib.ticker import MaxNLocator
+    """The entries of `history` that `lines` names, by epoch. Importing Matplotlib would take a tenth of a short run."""
+    epochs, values = [record["epoch"] for record in history], np.array([[one[key] for one in history] for key in lines])
+    heights = _ticks(float(values.min()), float(values.max()))
 
-    axes = Figure((4.6, 2.7)).add_axes((0.13, 0.17, 0.85, 0.8))
-    epochs = [record["epoch"] for record in history]
-    for (key, label), colour in zip(lines.items(), (ORANGE, BLUE)[-len(lines) :], strict=True):
-        values = [record[key] for record in history]
-        axes.plot(epochs, values, color=colour, label=label, marker="o" if len(epochs) < 30 else "", markersize=3.5)
-    axes.axvline(kept, color=GREY, linestyle=":", label="kept")
-    axes.ticklabel_format(useOffset=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set_xlabel("epoch", color=GREY)
-    axes.legend(frameon=False, labelcolor=GREY)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color(GREY)  # which reads on a light or a dark page
-    axes.tick_params(colors=GREY, labelsize=9)
-    return data_address("image/svg+xml", figure_bytes(axes.figure.figure, "svg", transparent=True))
+    def across(epoch: float) -> float:
+        return round(float(np.interp(epoch, (epochs[0], epochs[-1]), (76, 440))), 1)
+
+    def down(value: float) -> float:
+        return round(float(np.interp(value, (heights[0], heights[-1]), (216, 14))), 1)
+
+    points = [list(zip(map(across, epochs), map(down, own), strict=True)) for own in values]
+    svg = render(
+        "curve.svg",
+        grey=GREY,
+        heights=[(f"{value:.6g}", down(value)) for value in heights],
+        epochs=[(f"{epoch:.0f}", across(epoch)) for epoch in _ticks(epochs[0], epochs[-1]) if epoch in epochs],
+        kept=across(kept),
+        lines=zip(lines.values(), (ORANGE, BLUE)[-len(lines) :], points, strict=True),
+    )
+    return data_address("image/svg+xml", svg.encode())
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """A few round values, from `low` or less to `high` or more."""
+    least = max(high - low, 1e-4 * max(abs(high), 1e-3)) / 5
+    unit = 10 ** math.floor(math.log10(least))
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= least)
+    return [round(number * step, 12) for number in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def _signal_image(channels: np.ndarray) -> str:

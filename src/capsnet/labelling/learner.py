@@ -20,7 +20,6 @@ from capsnet.data.targets.objects import Legend, Objects
 from capsnet.inference.devices import choose_device
 from capsnet.inference.model_file import Architecture, write_in_run
 from capsnet.inference.predictor import Predictor, load
-from capsnet.models import Batch
 from capsnet.models.registry import MODELS
 from capsnet.tasks import ImageObjects, ObjectFinder, get_task
 from capsnet.training import api
@@ -95,9 +94,7 @@ class Learner:
             since = self.step - self._read_at
             if self.step >= _FIRST_SEARCH and since % _BETWEEN_SEARCHES == 0:
                 self._sampler.revise(self._sampler.revision(model.eval(), self.step, _STEPS))
-            drawn = self._sampler(self.step, model.recipe.batch_size)
-            x, known = drawn.x.to(self.device), {name: v.to(self.device) for name, v in drawn.annotations.items()}
-            batch = Batch(x=x, target=drawn.target.to(self.device), clean=x, annotations=known)
+            batch = self._sampler(self.step, model.recipe.batch_size).to(self.device)
             with torch.autocast(self.device.type, torch.bfloat16, enabled=precision == torch.bfloat16):
                 loss = self.task.loss(model.train(), batch, 0.0)
             loss.backward()
@@ -132,7 +129,9 @@ class Learner:
         is_new = is_new or any(getattr(before.options, key) != options[key] for key in _KIND)
         if not is_new:
             options |= {key: getattr(before.options, key) for key in _KEPT}
-        model = Architecture(name, train.shape, classes, options).create().to(self.device)
+        model = Architecture(name, train.shape, classes, options).create()
+        self.task.initialise(model)
+        model.to(self.device)
         fresh, learnt = model.state_dict(), {} if is_new else before.state_dict()
         model.load_state_dict({key: v for key, v in learnt.items() if v.shape == fresh[key].shape}, strict=False)
         return model, is_new

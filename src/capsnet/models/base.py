@@ -1,7 +1,7 @@
 """What every model has, whatever its task, and what it learns from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -40,6 +40,16 @@ class Batch:
     progress: float = 0.0
     rows: Tensor | None = None
     lookup: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def to(self, device: torch.device) -> "Batch":
+        """A sampler's batch on a device. The host does not wait for a card."""
+        x, target, *known = (to_device(one, device) for one in (self.x, self.target, *self.annotations.values()))
+        return replace(self, x=x, target=target, clean=x, annotations=dict(zip(self.annotations, known, strict=True)))
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that a card has before it."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
 
 
 class TrainingDefaults(NamedTuple):

@@ -225,7 +225,7 @@ def probabilities(logits: Tensor, multi_label: bool) -> Tensor:
 def cross_entropy(logits: Tensor, target: Tensor, multi_label: bool, smoothing: float = 0.0) -> Tensor:
     """A mean over the batch."""
     logits, outcomes = widened(logits), 2 if multi_label else logits.shape[1]
-    present = multi_hot(target, logits).lerp(logits.new_tensor(1 / outcomes), smoothing)
+    present = multi_hot(target, logits).lerp(logits.new_full((), 1 / outcomes), smoothing)
     if multi_label:
         return functional.binary_cross_entropy_with_logits(logits, present, reduction="sum") / len(logits)
     return functional.cross_entropy(logits, present)

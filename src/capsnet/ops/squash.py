@@ -1,7 +1,7 @@
-"""The capsule non-linearity, and a capsule's direction and length. On the CPU each takes one sweep over memory."""
+"""The capsule non-linearity, and a capsule's direction and length. Kernels take one sweep over memory."""
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from capsnet.ops.internals import is_plain_backward
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Code, Kernel, Value, dot
 from capsnet.ops.jit.runtime import parts_for, recycled
-from capsnet.ops.operators import has_cpu_kernels
+from capsnet.ops.operators import Trial, has_cpu_kernels, is_eager, verified, why_no_triton
 
 _FEWEST = 2**13  # numbers. Below it, a kernel would not repay its compilation
 _WIDEST = 32  # numbers in a capsule. Wider ones fill torch's own vectors
@@ -35,16 +35,22 @@ def squash(s: Tensor) -> Tensor:
     """
     if not isinstance(s, Tensor) or not s.is_floating_point() or s.ndim == 0 or s.shape[-1] == 0:
         raise CapsnetError(f"squash needs floating-point capsules along the last axis, and got {describe(s)}.")
-    if not _prefers_kernels(s):
-        return _squash(s)
-    return _OnCapsules.apply(emit_squash, lambda s: (_squash(s),), widened(s))[0].to(s.dtype)
+    if _prefers_kernels(s):
+        return _OnCapsules.apply(partial(_run, emit_squash), _squashed, widened(s))[0].to(s.dtype)
+    return squash_by_triton(widened(s)).to(s.dtype) if s.is_cuda and _suits_triton(s) else _squash(s)
+
+
+def squash_by_triton(s: Tensor) -> Tensor:
+    from capsnet.ops import squash_triton
+
+    return _OnCapsules.apply(squash_triton.run, _squashed, s)[0]
 
 
 def polar(s: Tensor) -> tuple[Tensor, Tensor]:
     """Each capsule's direction (..., D) and length (..., 1), in float32 or wider. Derivatives are finite at zero."""
     if not _prefers_kernels(s):
         return _polar(widened(s))
-    return _OnCapsules.apply(emit_polar, _polar, widened(s))
+    return _OnCapsules.apply(partial(_run, emit_polar), _polar, widened(s))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -53,6 +59,23 @@ def widened(x: Tensor) -> Tensor:
 
 def _prefers_kernels(s: Tensor) -> bool:
     return has_cpu_kernels(s) and s.numel() >= _FEWEST and s.shape[-1] <= _WIDEST
+
+
+def _suits_triton(s: Tensor) -> bool:
+    width = s.shape[-1]
+    if (
+        not is_eager(s)
+        or not s.numel()
+        or width > _WIDEST
+        or why_no_triton(s, torch.promote_types(s.dtype, torch.float32))
+    ):
+        return False
+    trial = Trial(lambda x: squash_by_triton(3 * x["s"]), lambda x: _squash(3 * x["s"]), {"s": (131, width)})
+    return verified(("squash", width), trial, s)
+
+
+def _squashed(s: Tensor) -> tuple[Tensor]:
+    return (_squash(s),)
 
 
 def _polar(s: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,19 +119,19 @@ def emit_polar(s: Capsule, grad_direction: Capsule | None = None, grad_length: C
 
 
 class _OnCapsules(torch.autograd.Function):
-    """Applies `emit_squash` or `emit_polar`. Higher derivatives go to its reference, which returns a tuple too."""
+    """Applies a kernel, which also takes its results' gradients. Higher derivatives go to its reference."""
 
     @staticmethod
     def forward(ctx: Any, function: Any, reference: Callable[..., Any], s: Tensor) -> tuple[Tensor, ...]:
         ctx.function, ctx.reference = function, reference
         ctx.save_for_backward(s)
-        return _run(function, s)
+        return function(s)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (s,) = ctx.saved_tensors
         if all(map(is_plain_backward, grads)):
-            return None, None, *_run(ctx.function, s, *grads)
+            return None, None, *ctx.function(s, *grads)
         return None, None, *torch.func.vjp(ctx.reference, s)[1](grads)
 
 

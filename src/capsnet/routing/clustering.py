@@ -80,6 +80,8 @@ class DistanceRouting(Routing):
 
         With random matrices, every small change sends a child elsewhere, and a stack of such layers passes on noise.
         """
+        if weight.is_meta:
+            return
         branches = min(weight.shape[:2])
         children, parents = (torch.arange(count, device=weight.device) % branches for count in weight.shape[:2])
         weight.copy_(_orthogonalised(weight) * torch.where(children[:, None] == parents, _NEAR, _FAR)[..., None, None])

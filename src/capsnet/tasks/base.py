@@ -20,13 +20,17 @@ from capsnet.tasks.scores import Evaluation, Scores
 if TYPE_CHECKING:
     from capsnet.data import LabelledData
 
-Sampler = Callable[[int, int], Batch]  # a seed and a size, to a batch on the CPU
 
 _SAMPLES_FOR_STATISTICS = 1000
 _VALUES_FOR_STATISTICS = 2**24
 _SEEN_PER_ROOT_SAMPLE = 1200
 _MOST_EPOCHS = 200
 _TASK_FLAGS = ("top", "invert", "min_score", "upright", "count", "region", "pixel_size")
+
+
+class Sampler(Protocol):
+    def __call__(self, seed: int, size: int, part: slice = slice(None)) -> Batch:
+        """Only this part of the batch of `size` that the seed stands for, on the CPU or on the model's device."""
 
 
 @runtime_checkable
@@ -130,6 +134,9 @@ class Task:
     def model_options(self, family: type[Any], train: Samples) -> dict[str, object]:
         """The options that a model of this family needs for this task and data."""
         return {}
+
+    def initialise(self, model: Any) -> None:
+        """Give a new model better weights to start from than random ones."""
 
     def adapt(self, model: Any, train: Samples) -> None:
         """Give a model that is about to be trained what it takes from the data as it is."""

@@ -4,6 +4,7 @@ A batch of layers is (B, C + 1, H, W): the colour times the opacity, and then th
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -129,8 +130,13 @@ def mottled(layers: Tensor) -> Tensor:
 
 def coarsened(images: Tensor, side: int) -> Tensor:
     """Resized by area to side × side. It is two products, since MPS cannot resize by area by a fraction."""
-    down, across = (functional.adaptive_avg_pool1d(torch.eye(old), side).to(images) for old in images.shape[2:])
+    down, across = (_area_weights(old, side, images.dtype, images.device) for old in images.shape[2:])
     return down.T @ images @ across
+
+
+@cache
+def _area_weights(old: int, new: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return functional.adaptive_avg_pool1d(torch.eye(old, device="cpu"), new).to(device, dtype)
 
 
 def feathered(layers: Tensor) -> Tensor:

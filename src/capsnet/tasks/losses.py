@@ -1,8 +1,21 @@
 """The terms from which the losses of the models that vote for poses are made."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """Kept on the device, since a copy from the host would wait for a card. It must not be changed."""
+    return _constant(values, like.dtype, like.device)
+
+
+@cache
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be saved by later calls
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def quality_loss(logits: Tensor, targets: Tensor) -> Tensor:

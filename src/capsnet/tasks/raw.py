@@ -21,7 +21,6 @@ from capsnet.ops.internals import promise
 from capsnet.tasks.forward import TrainedModel
 
 _TRIED = 8  # inputs
-_ONE = 2**22  # in Pillow's fixed-point weights
 
 
 def fixed_size(size: str | int | Sequence[int] | None, preprocessing: Preprocessing) -> tuple[int, ...] | None:
@@ -69,10 +68,10 @@ def scaled_side(side: int, scale: float | Tensor) -> int:
     return length
 
 
-def resampled(x: Tensor, size: Sequence[int], *, as_bytes: bool = False) -> Tensor:
-    """Values (C, ...) at another size, by the triangle filter with which Pillow and `resample` serve `predict`.
+def resampled(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Values (C, ...) at another size, by the triangle filter that `predict` uses.
 
-    ONNX has such a filter, but TensorRT and OpenCV do not. With `as_bytes` it rounds as Pillow does, bit for bit.
+    ONNX has such a filter, but TensorRT and OpenCV do not.
     """
     for length in reversed(size):
         old, x = x.shape[-1], x.movedim(-1, 0)  # whole rows are far quicker to gather than single values
@@ -84,14 +83,9 @@ def resampled(x: Tensor, size: Sequence[int], *, as_bytes: bool = False) -> Tens
         promise(count >= 2)
         sources = (centres - radius + length).clamp(min=0) // (2 * length) + torch.arange(count).unsqueeze(1)
         weights = (radius - ((2 * sources + 1) * length - centres).abs()).clamp(min=0) * (sources < old)
-        total, rows = weights.sum(0), x.flatten(1).int() if as_bytes else x.flatten(1)
-        shares = ((2 * _ONE * weights + total) // (2 * total)).int() if as_bytes else weights.float() / total.float()
+        shares, rows = weights.float() / weights.sum(0).float(), x.flatten(1)
         terms = rows.index_select(0, sources.minimum(torch.full((), old - 1)).flatten()) * shares.view(-1, 1)
-        sums = terms.unflatten(0, (count, length)).sum(0, dtype=terms.dtype)
-        if as_bytes:
-            sums = sums + _ONE // 2
-            sums = (sums - sums % _ONE).float() / _ONE
-        x = sums.unflatten(1, x.shape[1:])
+        x = terms.unflatten(0, (count, length)).sum(0).unflatten(1, x.shape[1:])
     return x.movedim(-1, 0)
 
 

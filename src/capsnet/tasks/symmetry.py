@@ -74,9 +74,13 @@ def random_poses(
     like: Tensor, x: Range, y: Range, radians: Range, log_scale: Range, generator: torch.Generator | None = None
 ) -> Tensor:
     """A pose for each sample of `like`, each number drawn evenly from its range."""
-    low, high = torch.tensor([x, y, radians, log_scale]).unbind(1)
-    values = low + (high - low) * torch.rand(len(like), 4, generator=generator)
-    return make_poses(*values.to(like).unbind(1))  # type: ignore[arg-type]
+    shares = torch.rand(len(like), 4, generator=generator, device=_source(generator, like)).to(like)
+    ranges = zip((x, y, radians, log_scale), shares.unbind(1), strict=True)
+    return make_poses(*(low + (high - low) * share for (low, high), share in ranges))  # type: ignore[arg-type]
+
+
+def _source(generator: torch.Generator | None, like: Tensor) -> torch.device:
+    return like.device if generator is None else generator.device
 
 
 def with_clutter(canvas: Tensor, images: Tensor, count: int, generator: torch.Generator | None = None) -> Tensor:
@@ -88,7 +92,9 @@ def with_clutter(canvas: Tensor, images: Tensor, count: int, generator: torch.Ge
     (height, width), (source_height, source_width) = canvas.shape[2:], images.shape[2:]
     side = max(1, round(_FRAGMENT * math.sqrt(source_height * source_width)))
     for _ in range(count):
-        sources = images[torch.randint(len(images), (len(canvas),), generator=generator)]
+        sources = images[
+            torch.randint(len(images), (len(canvas),), generator=generator, device=_source(generator, images))
+        ]
         fragments = view_from(sources, within(source_width / 4, source_height / 4, 0), (side, side))
         fragments = place_at(fragments, within(width / 2, height / 2, math.pi), (height, width))
         is_stronger = fragments.abs().sum(1, keepdim=True) > canvas.abs().sum(1, keepdim=True)

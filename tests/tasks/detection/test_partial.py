@@ -154,13 +154,13 @@ def test_a_stopped_run_ends_bit_for_bit_the_same(tmp_path, monkeypatch):
     for stop in (2, 3):  # just before a search, and between two
         with pytest.raises(Stopped):
             scenes.train(table, tmp_path / str(stop), partial=True, steps=8, callbacks=signal_at(stop))
-        capsnet.train(table, tmp_path / str(stop), resume=True, verbose=False)
+        capsnet.train(table, tmp_path / str(stop), resume=True, device="cpu", verbose=False)
         assert tiny.same_tensors(*(tmp_path / name / "checkpoint.safetensors" for name in ("whole", str(stop))))
     with pytest.raises(Stopped):
         scenes.train(table, tmp_path / "other", partial=True, steps=8, callbacks=signal_at(3))
     (tmp_path / "set/1.png").rename(tmp_path / "set/2.png")
     with pytest.raises(CapsnetError, match="not as when this run began"):
-        capsnet.train(table, tmp_path / "other", resume=True, verbose=False)
+        capsnet.train(table, tmp_path / "other", resume=True, device="cpu", verbose=False)
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_a_stopped_run_ends_bit_for_bit_the_same(labels, tmp_path, model):
     scenes.train(labels, tmp_path / "whole", model=model)
     with pytest.raises(Stopped):
         scenes.train(labels, tmp_path / "parts", model=model, callbacks=signal_at(1))
-    capsnet.train(labels, tmp_path / "parts", resume=True, verbose=False)
+    capsnet.train(labels, tmp_path / "parts", resume=True, device="cpu", verbose=False)
     assert tiny.same_tensors(tmp_path / "whole/checkpoint.safetensors", tmp_path / "parts/checkpoint.safetensors")
 
 

@@ -106,7 +106,7 @@ def test_a_stopped_run_ends_bit_for_bit_as_a_whole_one(tmp_path):
     blobs.train(data, tmp_path / "whole", model="unet", steps=6)
     with pytest.raises(Stopped):
         blobs.train(data, tmp_path / "parts", model="unet", steps=6, callbacks=signal_at(3))
-    capsnet.train(data, tmp_path / "parts", resume=True, verbose=False)
+    capsnet.train(data, tmp_path / "parts", resume=True, device="cpu", verbose=False)
     whole, parts = (capsnet.load(tmp_path / name).model.state_dict() for name in ("whole", "parts"))
     torch.testing.assert_close(whole, parts, atol=0, rtol=0)
 

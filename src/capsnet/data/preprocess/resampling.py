@@ -26,7 +26,7 @@ def resample(values: Array, size: Sequence[int], steps: Sequence[float] | None =
         step = old / length if steps is None else steps[index]
         if old == length and math.isclose(step, 1, rel_tol=1e-4):
             continue
-        sources, weights, outside = _taps(old, length, step)
+        sources, weights, outside = taps(old, length, step)
         # `take` copies all of an array that is not contiguous, so the axes are put in the order of its memory.
         order = np.argsort(-np.abs(values.strides), kind="stable")
         stored, at = np.ascontiguousarray(values.transpose(order)), int(order.argsort()[axis])
@@ -47,7 +47,7 @@ def _weighted_sums(values: Array, axis: int, sources: Array, weights: Array) -> 
 
 
 @lru_cache(maxsize=256)
-def _taps(old: int, new: int, step: float) -> tuple[Array, Array, Array]:
+def taps(old: int, new: int, step: float) -> tuple[Array, Array, Array]:
     """For each output point: the input points under its triangle filter, their weights, and whether it lies outside."""
     centres = (np.arange(new) - (new - 1) / 2) * step + (old - 1) / 2
     outside = np.abs(centres - (old - 1) / 2) > old / 2

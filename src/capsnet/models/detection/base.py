@@ -22,6 +22,7 @@ from capsnet.ops.internals import promise
 from capsnet.settings import Count
 
 OBJECT_SIZE = 32  # images are resized until the usual object's longer side has this many pixels
+PRETRAINED_WIDTH = 16
 X, Y, ANGLE, LENGTH, WIDTH, LABEL, SCORE, KEYPOINTS = range(8)
 SIDES = slice(LENGTH, WIDTH + 1)
 
@@ -34,7 +35,8 @@ _PEAK = 2.5  # cells; a keypoint is the mean of its map this near to the highest
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorOptions:
-    width: Annotated[int, msgspec.Meta(ge=4, le=1024, multiple_of=4)] = 16
+    width: Annotated[int, msgspec.Meta(ge=4, le=1024, multiple_of=4)] = PRETRAINED_WIDTH
+    start: Literal["pretrained", "random"] = "pretrained"  # another width always starts from random weights
     symmetry: Natural = 1  # how many rotations of an object look alike; 0 for upright boxes, which have no angle
     symmetries: tuple[Natural, ...] = ()  # each class's own, where they differ
     isotropic: bool = False  # objects without an angle lie any way round, so filters are shared by their rotations
@@ -95,6 +97,12 @@ class Detector(Model):
             if len(getattr(options, name)) not in (0, num_classes):
                 raise CapsnetError(f"The option {name} needs an entry for each of the {num_classes} classes.")
         self.channels, self.symmetry = input_shape[0], options.symmetry
+        if self.starts_pretrained:
+            import os
+
+            self.recipe = self.recipe._replace(
+                learning_rate=self.recipe.learning_rate * float(os.environ.get("LR", 0.4))
+            )
         self.input_mean.fill_(0.5)
         self.input_deviation.fill_(0.25)
         symmetries = torch.tensor(options.symmetries or (options.symmetry,) * num_classes)
@@ -109,6 +117,12 @@ class Detector(Model):
             self.decoder = PartDecoder(self.channels, options.width, keypoints, 32 + 16 * options.detail)
 
     @property
+    def starts_pretrained(self) -> bool:
+        """Whether training begins with the package's weights. A network of the user's own has other layers."""
+        is_stored = type(self).__module__.startswith("capsnet.") and self.options.width == PRETRAINED_WIDTH
+        return is_stored and self.options.start == "pretrained"
+
+    @property
     def is_static(self) -> bool:
         """Whether no shape may depend on what an image shows. Rows that are not wanted then stay, with a score of 0."""
         return self.max_objects is not None
@@ -118,7 +132,7 @@ class Detector(Model):
         if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[1] != self.channels:
             raise CapsnetError(f"The detector needs images B×{self.channels}×H×W, and got {describe(x)}.")
         right, bottom = ((side + COARSEST - 1) // COARSEST * COARSEST - side for side in (x.shape[3], x.shape[2]))
-        return functional.pad((x - self.input_mean) / self.input_deviation, (0, right, 0, bottom))
+        return functional.pad((x - self.input_mean).div_(self.input_deviation), (0, right, 0, bottom))
 
     def proposals(self, x: Tensor, min_score: float, expected: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The rows of `forward`, with their classes' logits (B, K, classes) if the model has them.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from capsnet.models.detection.base import OBJECT_SIZE, Detector, DetectorOptions, cell_places, make_objects
+from capsnet.nn.geometric.cells import local_maxima
 from capsnet.nn.geometric.poses import POSE_DIM, take, times_angle
 from capsnet.nn.geometric.trunk import STRIDE, Trunk
 from capsnet.ops.checks import without_autocast
@@ -51,7 +51,7 @@ class CenterNet(Detector):
         x = self.standardised(x)
         logits, *values = self.cells(x)
         heat = logits.sigmoid().unflatten(1, (1, x.shape[2] // STRIDE, x.shape[3] // STRIDE))
-        peaks = (heat * (heat == functional.max_pool2d(heat, 3, 1, 1))).flatten(1)
+        peaks = (heat * (heat == local_maxima(heat))).flatten(1)
         count = peaks.shape[1] // _CELLS_FOR_AN_OBJECT + 1
         scores, chosen = peaks.topk(count if self.max_objects is None else min(count, self.max_objects))
         poses, sides, classes, keypoints = (take(one, chosen) for one in values)

@@ -68,7 +68,8 @@ class Segmenter(Model):
         for name in ("spacing", "patch"):
             if len(getattr(options, name)) not in (0, self.rank):
                 raise CapsnetError(f"The option {name} is {getattr(options, name)}, but needs {self.rank} numbers.")
-        self.register_buffer("input_limits", torch.stack([self.input_mean - 1e30, self.input_mean + 1e30]))
+        self.register_buffer("input_limits", self.input_mean.new_full((2, *self.input_mean.shape), 1e30))
+        self.input_limits[0].fill_(-1e30)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.padded_logits(self.standardised(x)).softmax(1)

@@ -15,6 +15,7 @@ from capsnet import ops
 from capsnet.errors import CapsnetError
 from capsnet.models.segmentation.base import RoutingOptions, Segmenter, SegmenterOptions, Stride
 from capsnet.nn import CapsuleTypeConv
+from capsnet.nn.convolution import FusedSequential
 
 _WIDTHS = (1, 2, 4, 6, 8, 8, 8)  # at each level, in multiples of the first
 _CAPSULE_DIM, _FIRST_CAPSULE_LEVEL = 16, 2
@@ -38,6 +39,7 @@ class UNet(Segmenter):
     """
 
     Options = UNetOptions
+    recipe = Segmenter.recipe._replace(precision="mixed")
     options: UNetOptions
 
     def __init__(
@@ -71,7 +73,7 @@ class UNet(Segmenter):
 
     def _stage(self, before: int, after: int, kernel: int = 3, stride: int | tuple[int, ...] = 1) -> Module:
         convolution = self._layer("Conv")(before, after, kernel, stride, kernel // 2, bias=False)
-        return Sequential(convolution, self._layer("BatchNorm")(after), ReLU(inplace=True))
+        return FusedSequential(convolution, self._layer("BatchNorm")(after), ReLU(inplace=True))
 
     def _layer(self, name: str) -> type:
         return getattr(torch.nn, f"{name}{self.rank}d")

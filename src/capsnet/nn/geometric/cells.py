@@ -77,23 +77,28 @@ class CellVoter(torch.nn.Conv2d):
         self.gains = torch.nn.Parameter(torch.tensor([1.0, 1.0, 0.3, 0.3, 0.3, 2.0]))
         # y runs down, so a place rotates the other way round than an angle's cos and sin.
         radians = [2 * math.pi * frame / TURNS for frame in range(frames)]
-        carriers = [torch.block_diag(_rotation(-one), _rotation(symmetry * one), torch.eye(4)) for one in radians]
-        self.register_buffer("carriers", torch.stack(carriers), persistent=False)
+        with torch.device("cpu"):  # on the meta device, this would import the compiler
+            carriers = [torch.block_diag(_rotation(-one), _rotation(symmetry * one), torch.eye(4)) for one in radians]
+        self.register_buffer("carriers", torch.stack(carriers).to(self.weight.device), persistent=False)
         self.to(device, dtype)
 
     def vote(self, maps: Tensor) -> CellVotes:
-        outputs = functional.conv2d(maps, self._carried()).flatten(2).contiguous()
+        outputs = functional.conv2d(maps, self.carried()).flatten(2).contiguous()
         x, y = centres((maps.shape[2], maps.shape[3]), STRIDE, outputs)
         places = torch.stack(torch.broadcast_tensors(x, y)).flatten(1) + outputs[:, :2] * (self.size / 4)
-        angle = outputs[:, 2:4] if self.symmetry else outputs[:, 2:4] * 0 + outputs.new_tensor([[1.0], [0.0]])
+        angle = outputs[:, 2:4] if self.symmetry else outputs[:, 2:4] * 0 + self.carriers[0, :2, :1]  # cos 0, sin 0
         log_size, sides, logits = (outputs[:, 4:] + self.offsets.unsqueeze(1)).split([1, 2, 1], 1)
         votes = torch.cat([places, angle, log_size.clamp(-3, 3) + math.log(self.size)], 1)
         return CellVotes(votes, sides.clamp(-4, 1), logits.squeeze(1), (maps.shape[2], maps.shape[3]))
 
-    def _carried(self) -> Tensor:
+    def row_gains(self) -> Tensor:
+        """What multiplies each output's weights, (8, 1)."""
+        gains = torch.cat([self.gains[:2, None].expand(2, 2).flatten(), self.gains[2:]])
+        return gains.unsqueeze(1) * (2 / self.frames) ** 0.5
+
+    def carried(self) -> Tensor:
         """Carrying a vote out of a frame is linear, so it is done to the weights once, and not to every vote."""
-        gains = torch.cat([self.gains[:2].repeat_interleave(2), self.gains[2:]])
-        weight = self.weight.flatten(1) * (gains.unsqueeze(1) * (2 / self.frames) ** 0.5)
+        weight = self.weight.flatten(1) * self.row_gains()
         return (self.carriers @ weight).transpose(0, 1).flatten(1)[..., None, None]
 
 
@@ -185,7 +190,7 @@ class CellRouting(torch.nn.Module):
         voters = torch.zeros_like(landed).scatter_reduce(1, landed, numbers, "amax")
         heights = empty.scatter_add(1, landed, ballot.masses()) if self.iterations else strongest
         heights = heights.unflatten(1, (1, *ballot.grid))
-        is_peak = heights == functional.max_pool2d(heights, 3, 1, 1)
+        is_peak = heights == local_maxima(heights)
         if self.iterations:  # an object's votes may fall on both sides of a cell's edge
             heights = heights / 2 + 4.5 * functional.avg_pool2d(heights, 3, 1, 1)
         count = shares.shape[1] // _CELLS_FOR_AN_OBJECT + 1
@@ -205,16 +210,22 @@ class CellRouting(torch.nn.Module):
         rows = (poses[..., 1, None, None] / STRIDE + height / 2).floor().long() + steps.unsqueeze(1)
         inside = ((rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)).flatten(2)
         cells = (rows * width + columns).flatten(2) * inside
-        table = torch.cat([_unit(ballot.votes), ballot.masses().unsqueeze(1)], 1)
-        heard = table.gather(2, cells.flatten(1).unsqueeze(1).expand(-1, 6, -1))
-        heard = heard.unflatten(2, (-1, len(steps) ** 2)).transpose(1, 2)
-        return cells, heard[:, :, :5], heard[:, :, 5] * inside
+        votes = ballot.votes.gather(2, cells.flatten(1).unsqueeze(1).expand(-1, 5, -1))
+        votes = _unit(votes).unflatten(2, (-1, len(steps) ** 2)).transpose(1, 2)
+        return cells, votes, ballot.masses().gather(1, cells.flatten(1)).view_as(cells) * inside
 
     @staticmethod
     def _cell_of(x: Tensor, y: Tensor, grid: tuple[int, int]) -> Tensor:
         height, width = grid
         rows, columns = (y / STRIDE + height / 2).clamp(0, height - 1), (x / STRIDE + width / 2).clamp(0, width - 1)
         return rows.long() * width + columns.long()
+
+
+def local_maxima(maps: Tensor) -> Tensor:
+    """The largest of each 3×3 cells, none of them negative. `max_pool2d` takes ten times as long for one channel."""
+    maps = functional.pad(maps, (1, 1, 1, 1))
+    maps = maps[..., :-2].maximum(maps[..., 1:-1]).maximum(maps[..., 2:])
+    return maps[..., :-2, :].maximum(maps[..., 1:-1, :]).maximum(maps[..., 2:, :])
 
 
 def _rotation(radians: float) -> Tensor:

@@ -59,7 +59,9 @@ class PoseDecoder(torch.nn.Module):
 
     def draw(self, objects: Placed, chosen: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         size = size or self.size
-        rows, classes = multi_hot(chosen, objects.content).nonzero(as_tuple=True)
+        present = multi_hot(chosen, objects.content)
+        one_each = torch.arange(len(chosen), device=chosen.device), chosen.long()  # which a card need not count
+        rows, classes = one_each if chosen.ndim == 1 else present.nonzero(as_tuple=True)
         upright = self.draw_upright(objects.content[rows], classes)
         layers = place_at(upright - self.background, objects.poses[rows, classes], size)
         canvas = layers.new_zeros(len(chosen), len(self.background), *size).index_add(0, rows, layers)

@@ -131,9 +131,12 @@ class QuarterTurnConvolution(torch.nn.Conv2d):
     ) -> None:
         in_channels = in_filters if first else TURNS * in_filters
         super().__init__(in_channels, filters, kernel, stride=2 - kernel % 2, padding=(kernel - 1) // 2, bias=False)
-        places = torch.arange(self.weight.numel()).view_as(self.weight)
-        rotated = [places.roll(0 if first else n * in_filters, 1).rot90(n, (2, 3)) for n in range(TURNS)]
-        self.register_buffer("places", torch.cat(rotated).permute(0, 2, 3, 1).contiguous(), persistent=False)
+        places = torch.empty(TURNS * filters, kernel, kernel, in_channels, dtype=torch.long)
+        if not places.is_meta:  # where these operations would import the compiler
+            numbers = torch.arange(self.weight.numel()).view_as(self.weight)
+            rotated = [numbers.roll(0 if first else n * in_filters, 1).rot90(n, (2, 3)) for n in range(TURNS)]
+            places.copy_(torch.cat(rotated).permute(0, 2, 3, 1))
+        self.register_buffer("places", places, persistent=False)
         self.to(device, dtype)
 
     def turned_weight(self) -> Tensor:

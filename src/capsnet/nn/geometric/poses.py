@@ -97,7 +97,7 @@ def from_placements(placements: Tensor, size: Sequence[int]) -> Tensor:
     return make_poses(x - size[1] / 2, y - size[0] / 2, degrees.deg2rad(), scale.log())
 
 
-def centres(size: tuple[int, int], step: int, like: Tensor) -> tuple[Tensor, Tensor]:
+def centres(size: tuple[int, int], step: float, like: Tensor) -> tuple[Tensor, Tensor]:
     """The x (W,) and y (H, 1) of a centred grid of points, `step` pixels apart."""
     y, x = ((torch.arange(side, device=like.device, dtype=like.dtype) - (side - 1) / 2) * step for side in size)
     return x, y.unsqueeze(1)

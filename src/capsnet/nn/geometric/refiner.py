@@ -135,8 +135,8 @@ class PartDecoder(torch.nn.Module):
         self.fine_up = Stage(width, 2 * width, 3)
         self.embedding = torch.nn.Parameter(torch.zeros(1, side // 8, side // 8, 4 * width))
         self.head = torch.nn.Linear(2 * width, 4 + keypoints)  # a mask's logit for each of a cell's four pixels
-        places = torch.stack(torch.broadcast_tensors(*centres((side, side), 1, self.embedding))) * (4 / side)
-        self.register_buffer("places", places, persistent=False)
+        places = torch.stack(torch.broadcast_tensors(*centres((side, side), 4 / side, torch.ones(1, device="cpu"))))
+        self.register_buffer("places", places.to(self.embedding.device), persistent=False)
 
     def forward(self, glimpses: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of the masks (N, S, S), and of the keypoints' places (N, P, S/2, S/2)."""

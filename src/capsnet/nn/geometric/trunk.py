@@ -8,6 +8,7 @@ from torch.nn import Sequential, functional
 
 from capsnet.nn.convolution import normalised
 from capsnet.nn.geometric.detector import TURNS, QuarterTurnConvolution
+from capsnet.ops.convolution.frozen import FrozenConvolution
 from capsnet.ops.normalisation import batch_norm_activation
 
 STRIDE = 4  # pixels from cell to cell
@@ -59,7 +60,7 @@ class Stage(torch.nn.Module):
             else torch.nn.Conv2d(in_channels, channels, kernel, 2 - kernel % 2, (kernel - 1) // 2, bias=False)
         )
         self.norm = SharedNorm(filters) if turned else torch.nn.BatchNorm2d(channels)
-        self._folded: tuple[object, Tensor, Tensor] | None = None
+        self._folded: tuple[object, FrozenConvolution] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         layer, norm = self.convolution, self.norm
@@ -72,9 +73,11 @@ class Stage(torch.nn.Module):
             gain, bias, mean, variance = (values.repeat(self.turns) for values in sources[1:])
             gain = gain * (variance + norm.eps).rsqrt()
             weight = layer.turned_weight() if isinstance(layer, QuarterTurnConvolution) else layer.weight
-            weight = (weight * gain[:, None, None, None]).contiguous(memory_format=torch.channels_last)
-            self._folded = state, weight, bias - gain * mean
-        return functional.conv2d(x, *self._folded[1:], layer.stride, layer.padding).relu_()
+            self._folded = (
+                state,
+                FrozenConvolution(weight * gain[:, None, None, None], bias - gain * mean, layer.stride[0]),
+            )
+        return self._folded[1](x)
 
 
 class Trunk(torch.nn.Module):
@@ -101,5 +104,8 @@ class Trunk(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         fine = self.fine(channels_last(x))
         coarse = self.down(fine)
-        context = self.up(coarse + self.coarse(coarse))
-        return self.merge(fine + functional.interpolate(context, scale_factor=2.0))
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return self.merge(fine + functional.interpolate(self.up(coarse + self.coarse(coarse)), scale_factor=2.0))
+        context = self.up(self.coarse(coarse).add_(coarse))  # in place, since fresh memory is slow to touch
+        fine.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).add_(context[:, :, :, None, :, None])
+        return self.merge(fine)

@@ -33,12 +33,12 @@ from capsnet.ops.sweep.formula import (
 )
 from capsnet.ops.sweep.function import Sweeps, reference
 
-_TILE = 1024  # votes' numbers that a program holds, if a sample has no more: eight for each of 128 threads
+_WARP = 256  # numbers of a vote for each warp. Within one warp, a sum needs no shared memory and no barrier
 _MOST_VOTES = 4096  # numbers in one sample's votes from a child, padded. More spill out of the registers
 _MOST_COLUMNS = 32
 _MOST_SUMS = 2**15  # numbers in the gradient of a child's matrices, which stays in registers too
 _MOST_NUMBERS = 2**30  # in a tensor, since offsets have 32 bits
-_PROGRAMS = 1024  # about eight for each multiprocessor of an A100 or H100
+_PROGRAMS = 4096  # about 32 for each multiprocessor of an A100 or H100
 _FEWEST_CHILDREN = 8  # for a program, which must also load the parents' tensors and store its sums
 
 lay_out_children = Tensor.contiguous
@@ -80,13 +80,15 @@ class Tile(NamedTuple):
         parents, repeats, rows = self.padded
         return parents * repeats * rows
 
-    @property
-    def samples(self) -> int:
-        return max(1, min(16, _TILE // self.size))
+    def samples(self, for_gradients: bool = False) -> int:
+        """The gradients' kernel takes half as many, since its registers also hold a sum for each weight."""
+        samples = max(1, min(8, _WARP // self.size))
+        return samples if for_gradients or self.size == _MOST_VOTES else 2 * samples
 
     @property
     def warps(self) -> int:
-        return 4 if self.size <= _TILE and self.size * self.columns <= 8 * _TILE else 8
+        needed = self.size * (1 << (max(self.columns, 8) - 1).bit_length()) // (8 * _WARP)
+        return max(1, min(4, needed)) if needed <= 8 else 8
 
 
 def why_too_large(layer: Layer) -> str | None:
@@ -102,7 +104,7 @@ def why_too_large(layer: Layer) -> str | None:
 def is_verified(layer: Layer) -> bool:
     """The layer that is tried ends part-way through a tile and a split."""
     parents, rows, columns, repeats = tile = _tile(layer)
-    batch = 2 * tile.samples + 1
+    batch = 2 * tile.samples() + 1
     shapes = {
         "u": (batch, 21, columns * repeats),
         "weight": (7, parents, rows, columns),
@@ -126,7 +128,7 @@ def lay_out_weight(weight: Tensor) -> Tensor:
 def sweep(layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
     """For each output, its parts along a first axis, which have yet to be joined."""
     (batch, children, _), tile = layer.u.shape, _tile(layer)
-    groups = -(-batch // tile.samples)
+    groups = -(-batch // tile.samples())
     splits = max(1, min(_PROGRAMS // groups, children // _FEWEST_CHILDREN))
     lengths = batch, children, tile.parents, tile.rows * tile.repeats
     results = [layer.u.new_empty((1 if "i" in axes else splits, *shape_of(axes, lengths))) for _, axes, _ in outputs]
@@ -137,7 +139,7 @@ def sweep(layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor]) -
 def gradients(layer: Layer, by_votes: Formula, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
     """The gradients of the children and the weight, each None unless it is wanted."""
     (batch, children, _), tile, types = layer.u.shape, _tile(layer), layer.weight.shape[0]
-    splits = max(1, min(2 * _PROGRAMS // children, batch // (4 * tile.samples)))
+    splits = max(1, min(2 * _PROGRAMS // children, batch // (4 * tile.samples(True))))
     grad_u = layer.u.new_empty(layer.u.shape)
     parts = layer.u.new_empty((splits * children // types, types, tile.columns, tile.parents, tile.rows))
     _launch(*gradient_kernel(tile, by_votes), children, splits, layer, inputs, [grad_u, parts])
@@ -170,7 +172,7 @@ def sweep_kernel(tile: Tile, outputs: tuple[Output, ...]) -> tuple[Any, list[int
 
     A program takes a tile of samples and every `splits`-th child. A sum over the children has a part for each split.
     """
-    writer = _Writer(tile, [output.formula for output in outputs])
+    writer = _Writer(tile, tile.samples(), [output.formula for output in outputs])
     sums = [k for k, output in enumerate(outputs) if "i" not in output.axes]
     writer.add(0, "group, split = tl.program_id(0) // splits, tl.program_id(0) % splits", *writer.samples("group"))
     writer.add(0, *writer.formulas(lambda x: "i" not in x.axes))
@@ -197,17 +199,21 @@ def gradient_kernel(tile: Tile, by_votes: Formula) -> tuple[Any, list[int]]:
 
     A program takes one child and every `splits`-th tile of samples.
     """
-    writer, (parents, repeats, rows), columns = _Writer(tile, [by_votes]), tile.padded, range(tile.columns)
+    writer, (parents, repeats, rows), columns = (
+        _Writer(tile, tile.samples(True), [by_votes]),
+        tile.padded,
+        range(tile.columns),
+    )
     writer.add(0, "i, split = tl.program_id(0) // splits, tl.program_id(0) % splits", *writer.matrices())
     writer.add(0, f"repeat = tl.arange(0, {repeats})[None, :]")
     writer.add(0, *[f"sum{d} = tl.zeros(({parents}, {repeats * rows}), tl.float32)" for d in columns])
-    writer.add(0, f"for group in range(split, tl.cdiv(B, {tile.samples}), splits):")
+    writer.add(0, f"for group in range(split, tl.cdiv(B, {writer.count}), splits):")
     writer.add(1, *writer.samples("group"), *writer.children(), *writer.formulas(lambda x: True))
     writer.add(1, f"grad = tl.where(is_b & is_j & is_e, {writer.names[by_votes]}, 0.0)")
-    writer.add(1, f"sample = group * {tile.samples} + tl.arange(0, {tile.samples})[:, None]")
+    writer.add(1, f"sample = group * {writer.count} + tl.arange(0, {writer.count})[:, None]")
     writer.add(1, f"own = grad_u + ((sample * I + i) * {tile.repeats} + repeat) * {tile.columns}")
     for d in columns:
-        by_repeat = f"tl.sum(tl.reshape(tl.sum(grad * w{d}, 1), ({tile.samples}, {repeats}, {rows})), 2)"
+        by_repeat = f"tl.sum(tl.reshape(tl.sum(grad * w{d}, 1), ({writer.count}, {repeats}, {rows})), 2)"
         writer.add(1, f"tl.store(own + {d}, {by_repeat}, (sample < B) & (repeat < {tile.repeats}))")
         writer.add(1, f"sum{d} += tl.sum(grad * u{d}, 0)")
     writer.add(0, f"parent, row = tl.arange(0, {parents})[:, None], tl.arange(0, {rows})[None, :]")
@@ -219,8 +225,8 @@ def gradient_kernel(tile: Tile, by_votes: Formula) -> tuple[Any, list[int]]:
 
 
 class _Writer:
-    def __init__(self, tile: Tile, roots: Sequence[Formula]) -> None:
-        self.tile, self.lines = tile, list[str]()
+    def __init__(self, tile: Tile, count: int, roots: Sequence[Formula]) -> None:
+        self.tile, self.count, self.lines = tile, count, list[str]()
         self.names = {x: f"x{k}" for k, x in enumerate(in_order(roots))}
         parents, repeats, rows = tile.padded
         self.add(0, f"j, lane = tl.arange(0, {parents})[None, :, None], tl.arange(0, {repeats * rows})[None, None, :]")
@@ -232,7 +238,7 @@ class _Writer:
         self.lines += ["    " * (1 + depth) + line for line in lines]
 
     def samples(self, group: str) -> list[str]:
-        return [f"b = {group} * {self.tile.samples} + tl.arange(0, {self.tile.samples})[:, None, None]", "is_b = b < B"]
+        return [f"b = {group} * {self.count} + tl.arange(0, {self.count})[:, None, None]", "is_b = b < B"]
 
     def matrices(self) -> list[str]:
         """The weight lies as (T, columns, J, rows), so that neighbouring threads read neighbouring numbers."""
@@ -262,7 +268,7 @@ class _Writer:
 
     def shape(self, axes: str) -> tuple[int, ...]:
         parents, repeats, rows = self.tile.padded
-        return self.tile.samples, parents if "j" in axes else 1, repeats * rows if "e" in axes else 1
+        return self.count, parents if "j" in axes else 1, repeats * rows if "e" in axes else 1
 
     def place(self, axes: str, sample: str = "b") -> str:
         """The offsets in a contiguous tensor."""

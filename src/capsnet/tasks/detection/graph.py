@@ -98,9 +98,9 @@ def _in_channels(x: Tensor, channels: int) -> Tensor:
 
 
 def _resized(pixels: Tensor, scale: float) -> Tensor:
-    """What `as_tensor(resized(image, scale))` gives."""
+    """What `model_input` gives."""
     if scale != 1:
-        pixels = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[1:]], as_bytes=True)
+        pixels = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[1:]])
     return pixels / 255
 
 

@@ -27,7 +27,7 @@ from capsnet.nn.geometric.poses import compose, invert, make_poses, take, times_
 from capsnet.nn.geometric.refiner import PartDecoder
 from capsnet.nn.geometric.trunk import STRIDE
 from capsnet.ops.checks import without_autocast
-from capsnet.tasks.losses import distance_loss, quality_loss, weighted_mean
+from capsnet.tasks.losses import constant, distance_loss, quality_loss, weighted_mean
 
 _GLIMPSES_OF_LABELS, _GLIMPSES_OF_ANSWERS, _DECODED = 4, 3, 2  # in each crop
 _JITTER = (0.08, 0.08, 0.22, 0.16)  # the deviations of a label's x and y in sizes, its radians and its log size
@@ -121,19 +121,24 @@ def _vote_loss(model: Voting, votes: CellVotes, truth: Truth) -> Tensor:
 def _glimpsed(model: Voting, x: Tensor, votes: CellVotes, truth: Truth) -> tuple[Tensor, Tensor]:
     """The frames to learn from, with the trust at each: jittered labels, and the model's votes, false ones first."""
     in_view = (truth.frames[..., :2].abs() < x.shape[3] / 2 - 2).all(-1)
-    chosen = torch.multinomial((truth.present & in_view) + 1e-6, _GLIMPSES_OF_LABELS, replacement=True)
+    chosen = _drawn((truth.present & in_view) + 1e-6, _GLIMPSES_OF_LABELS)
     labels = _jittered(model, truth, chosen, 1.0, any_end=True)
     is_false = _nearest(votes.votes.mT, truth)[0] > 0.25
     chances = (votes.logits.sigmoid() ** 1.5 * (0.005 + is_false) * truth.trust).nan_to_num() + 1e-12
-    cells = torch.multinomial(chances, _GLIMPSES_OF_ANSWERS)
+    cells = (chances / torch.empty_like(chances).exponential_()).topk(_GLIMPSES_OF_ANSWERS).indices  # none twice
     frames = torch.cat([labels, model.frames(take(votes.votes.mT, cells))], 1)
     return frames, torch.cat([torch.ones_like(labels[..., 0]), truth.trust.gather(1, cells)], 1)
+
+
+def _drawn(odds: Tensor, count: int) -> Tensor:
+    """Indices (B, count) by the odds (B, N), with replacement. On a card, `multinomial` does not repeat exactly."""
+    return (odds.unsqueeze(1) / odds.new_empty(len(odds), count, odds.shape[1]).exponential_()).argmax(-1)
 
 
 def _jittered(model: Detector, truth: Truth, chosen: Tensor, amount: float, *, any_end: bool) -> Tensor:
     """The frames (B, K, 5) of the `chosen` objects, a little off and at any rotation that looks the same."""
     frames, symmetries = take(truth.frames, chosen), truth.symmetries.gather(1, chosen)
-    noise = torch.randn_like(frames[..., :4]) * frames.new_tensor(_JITTER)
+    noise = torch.randn_like(frames[..., :4]) * constant(_JITTER, frames)
     right, down, radians, log_scale = (amount * noise * (0.3 + 1.1 * torch.rand_like(noise[..., :1]))).unbind(-1)
     folds = _folds(symmetries) if any_end else symmetries.clamp(min=1)
     radians = radians + (torch.rand_like(radians) * folds).floor() * (math.tau / folds)
@@ -157,11 +162,11 @@ def _glimpse_loss(model: Voting, x: Tensor, truth: Truth, frames: Tensor, trust:
     radians = ((torch.atan2(sin, cos) + period / 2) % period - period / 2) * truth.firmness.gather(1, nearest)
     poses = make_poses(right, down, radians, log_scale)
     near = ((distances < 0.4) & (poses[..., 2] > 0.6) & (log_scale.abs() < 0.7)).to(x.dtype)
-    tolerances = x.new_tensor([0.12, 0.12, 0.3, 0.3, 0.35])
+    tolerances = constant((0.12, 0.12, 0.3, 0.3, 0.35), x)
     agreed = agreement(squared_distance(glimpse.poses.detach().unsqueeze(-1), poses, tolerances * slack))[..., 0]
     presence = functional.binary_cross_entropy_with_logits(glimpse.presence, near * agreed, torch.maximum(near, trust))
     losses = (
-        0.6 * distance_loss((glimpse.poses - poses) / x.new_tensor(_PRECISIONS))
+        0.6 * distance_loss((glimpse.poses - poses) / constant(_PRECISIONS, x))
         + 0.15 * distance_loss((glimpse.votes.mT - poses.unsqueeze(2)) / tolerances).mean(-1)
         + distance_loss(glimpse.sides - _log_sides(owned))
     )
@@ -202,7 +207,7 @@ def _decoder_loss(model: Detector, decoder: PartDecoder, batch: Batch, truth: Tr
     known, side, span, half = batch.annotations, decoder.side, model.options.span, batch.x.shape[3] / 2
     outside = (truth.frames[..., :2].abs().amax(-1) + truth.frames[..., 4].exp() * span / 2 - half).clamp(min=0)
     odds = truth.present * (-outside / 4).exp()
-    chosen = torch.multinomial(odds + 1e-12, _DECODED, replacement=True)
+    chosen = _drawn(odds + 1e-12, _DECODED)
     frames = _jittered(model, truth, chosen, 0.5 * model.options.tolerance, any_end=False)
     x, y, cos, sin, log_scale = frames.unsqueeze(2).unbind(-1)
     centres, axes = torch.complex(x, y), torch.complex(cos, -sin) * log_scale.exp()
@@ -272,4 +277,4 @@ def _log_sides(objects: Tensor) -> Tensor:
 
 def _keypoints(objects: Tensor, x: Tensor) -> Tensor:
     """(..., P, 2), from the centre of images x."""
-    return objects[..., KEYPOINTS:].unflatten(-1, (-1, 2)) - objects.new_tensor([x.shape[3] / 2, x.shape[2] / 2])
+    return objects[..., KEYPOINTS:].unflatten(-1, (-1, 2)) - constant((x.shape[3] / 2, x.shape[2] / 2), objects)

@@ -95,8 +95,8 @@ class RevisingSampler:
         self.identity = zlib.crc32(repr(layout).encode())
         self.revise(torch.tensor([self.identity, 0, 0, 0], dtype=torch.float64))
 
-    def __call__(self, seed: int, size: int) -> Batch:
-        return self.crops(seed, size)
+    def __call__(self, seed: int, size: int, part: slice = slice(None)) -> Batch:
+        return self.crops(seed, size, part)
 
     def is_due(self, step: int, steps: int) -> bool:
         shares = _ROUNDS if self.is_partial else _CHECKS

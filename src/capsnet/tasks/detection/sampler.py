@@ -28,6 +28,7 @@ SIDE = 80
 REJECTED = -2.0  # the score of a row that is marked as not an object
 _CROWD = 10  # tries at a paste
 _MOST_OVERLAP = 0.25
+_ROWS = 8
 _OWN = (0.5, 1.9)  # the sizes, over the usual one, beyond which the next level takes over
 _FAR_ZOOMS = 0.1  # the share of crops that are zoomed nearly twice as far as the rest
 _STAMP, _STAMP_RADIUS = 96, 36
@@ -125,15 +126,18 @@ class CropSampler:
         sizes = zip(objects, self.odds, images.sizes, strict=True)
         self.paste_odds = [odds * _is_whole(rows, size) for rows, odds, size in sizes]
 
-    def __call__(self, seed: int, size: int) -> Batch:
+    def __call__(self, seed: int, size: int, part: slice = slice(None)) -> Batch:
         rng = Random(seed)
         sources = rng.choices(range(len(self.objects)), cum_weights=self.chances, k=size)
-        crops = [_Crop(self, sources, index, rng) for index in sources]
+        seeds = [rng.getrandbits(32) for _ in sources]
+        crops = [
+            _Crop(self, sources, index, Random(own)) for index, own in zip(sources[part], seeds[part], strict=True)
+        ]
         pixels = np.stack([np.atleast_3d(np.asarray(crop.image))[..., : self.images.channels] for crop in crops])
         if self.augmentation.any_hue:
-            pixels = np.stack([crop[..., rng.sample(range(3), 3)] for crop in pixels])
+            pixels = np.stack([own[..., crop.rng.sample(range(3), 3)] for own, crop in zip(pixels, crops, strict=True)])
         fine = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
-        fine = _relit(fine, self.augmentation.light, torch.Generator().manual_seed(seed))
+        fine = _relit(fine, self.augmentation.light, torch.Generator().manual_seed(seed), size, part)
         x = fine if self.options.detail == 1 else functional.avg_pool2d(fine, self.options.detail)
         rows, known = self._labels(crops)
         known["trust"] = np.stack([np.asarray(crop.trust) for crop in crops])[:, None]
@@ -164,8 +168,8 @@ class CropSampler:
         return Box(warp(box.centre), along, across, box.label, box.score, keypoints, outline)
 
     def _labels(self, crops: list["_Crop"]) -> tuple[Array, dict[str, Array]]:
-        """The rows, and what a decoder learns, padded to the fullest crop."""
-        shape = (len(crops), max(1, *(len(crop.objects) for crop in crops)))
+        """The rows, and what a decoder learns, padded to one of a few counts, since a card keeps a graph for each."""
+        shape = (len(crops), _ROWS * math.ceil(max(1, *(len(crop.objects) for crop in crops)) / _ROWS))
         rows = np.tile([SIDE / 2, SIDE / 2, 0, OBJECT_SIZE, OBJECT_SIZE, 0, 0], (*shape, 1))
         keypoints = np.full((*shape, self.options.keypoints), np.nan, complex)
         outlines = np.full((*shape, self.outlines[0].shape[1] if self.outlines else 0), np.nan, complex)
@@ -404,11 +408,12 @@ def _stamp(is_round: bool, feather: float) -> Image.Image:
     return Image.fromarray((255 * ((1 - radii) / feather + 0.5).clip(0, 1)).astype(np.uint8))
 
 
-def _relit(pixels: Tensor, strength: float, generator: torch.Generator) -> Tensor:
-    batch, channels = pixels.shape[:2]
+def _relit(pixels: Tensor, strength: float, generator: torch.Generator, size: int, part: slice) -> Tensor:
+    """`pixels` are this part of a batch of `size`."""
+    channels = pixels.shape[1]
 
     def normal(deviation: float, *shape: int) -> Tensor:
-        return torch.randn(batch, *shape, generator=generator) * (deviation * strength)
+        return torch.randn(size, *shape, generator=generator)[part] * (deviation * strength)
 
     pixels = pixels.clamp_(min=1e-3).log_().mul_(normal(0.3, 1, 1, 1).exp()).exp_()
     if channels > 1:

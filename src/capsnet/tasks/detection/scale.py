@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -10,11 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from capsnet.data.limits import MAX_PIXELS
+from capsnet.data.preprocess.resampling import taps
 from capsnet.data.store import Array, new_store
 from capsnet.data.targets.boxes import KEYPOINTS
 from capsnet.errors import CapsnetError
 from capsnet.models.detection.base import OBJECT_SIZE, DetectorOptions, enhanced
 from capsnet.nn.geometric.trunk import COARSEST
+from capsnet.ops import resizing
 
 OVERSAMPLING = 1.5  # the option `zoom` is this much finer than the model's scale, or rotating a crop would blur it
 LEARNT = (0.25, 2.8)  # the sizes that one level learns, over the usual size
@@ -56,12 +59,35 @@ def check_enlargement(name: str, pixels: int, zoom: float) -> None:
 
 def as_tensor(image: Image.Image) -> Tensor:
     """(C, H, W), in 0..1."""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+    return as_bytes(image).permute(2, 0, 1) / 255
+
+
+def as_bytes(image: Image.Image) -> Tensor:
+    """(H, W, C)."""
+    return torch.from_numpy(np.atleast_3d(np.array(image)))
+
+
+def scaled_size(size: Sequence[int], scale: float) -> tuple[int, int]:
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def resized(image: Image.Image, scale: float) -> Image.Image:
-    width, height = (max(1, round(side * scale)) for side in image.size)
-    return image.resize((width, height), Image.Resampling.BILINEAR)
+    return image.resize(scaled_size(image.size, scale), Image.Resampling.BILINEAR)
+
+
+def model_input(pixels: Tensor, scale: float, box: Sequence[int] | None = None) -> Tensor:
+    """Bytes (H, W, C), resized, as (C, H, W) in 0..1. Only a `box` of left, top, right and bottom is worked out."""
+    height, width = pixels.shape[:2]
+    size = scaled_size((width, height), scale)
+    left, top, right, bottom = box or (0, 0, *size)
+    down, across = _filter(height, size[1], top, bottom, 1 / 255), _filter(width, size[0], left, right, 1)
+    return resizing.resized(pixels, down, across).permute(2, 0, 1)
+
+
+@lru_cache(maxsize=256)
+def _filter(old: int, new: int, start: int, stop: int, gain: float) -> resizing.Filter:
+    sources, weights = (torch.from_numpy(each[:, start:stop].T.copy()) for each in taps(old, new, old / new)[:2])
+    return resizing.Filter(sources, weights * gain)
 
 
 def rescaled(rows: Rows, source: Sequence[int], target: Sequence[int]) -> Rows:

@@ -22,7 +22,7 @@ from capsnet.tasks.detection.alignment import Aligner
 from capsnet.tasks.detection.edges import at_edges
 from capsnet.tasks.detection.masks import shared_out, traced
 from capsnet.tasks.detection.rows import Found, areas, best_first, joined, only, overlapping, taken
-from capsnet.tasks.detection.scale import as_tensor, rescaled, resized, scale_of
+from capsnet.tasks.detection.scale import as_bytes, model_input, rescaled, scale_of, scaled_size
 
 MARGIN = 80  # pixels; nothing farther from an object's centre changes the answer, so tiles agree at their seams
 _SLACK = 1.2  # neighbouring levels both answer for sizes this near to their border
@@ -46,7 +46,7 @@ class ImageObjects(NamedTuple):
         return cls(np.concatenate(rows), *(None if each[0] is None else np.concatenate(each) for each in others))
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def find_objects(
     model: Detector, image: Image.Image, min_score: float = 0.01, *, expected: Array | None = None, tile: int = 512
 ) -> ImageObjects:
@@ -56,9 +56,10 @@ def find_objects(
         expected: Rows where objects may lie, as a tracker foresees them. They compete with the model's own.
         tile: About the longest side of a tile without its margins, in the model's pixels.
     """
-    levels = [_in_tiles(model, image, level, min_score, expected, tile) for level in range(model.options.levels)]
-    aligner, grey = Aligner(model), cache(lambda: image.convert("L"))
-    found = settled(model, levels, image.size, aligner, lambda scale: as_tensor(resized(grey(), scale)))
+    pixels = as_bytes(image)
+    levels = [_in_tiles(model, pixels, level, min_score, expected, tile) for level in range(model.options.levels)]
+    aligner, grey = Aligner(model), cache(lambda: as_bytes(image.convert("L")))
+    found = settled(model, levels, image.size, aligner, lambda scale: model_input(grey(), scale))
     return as_arrays(model, found, image.size, min_score)
 
 
@@ -133,16 +134,17 @@ def as_arrays(model: Detector, found: Found, size: tuple[int, int], min_score: f
 
 
 def _in_tiles(
-    model: Detector, image: Image.Image, level: int, min_score: float, expected: Array | None, tile: int
+    model: Detector, pixels: Tensor, level: int, min_score: float, expected: Array | None, tile: int
 ) -> Found:
     options, parts = model.options, []
-    small, margin = resized(image, level_scale(model, level)), MARGIN * options.detail
-    expected = None if expected is None else rescaled(expected[:, :KEYPOINTS], image.size, small.size)
-    tiles = list(product(*(_tiles(side, tile * options.detail, options.detail) for side in small.size)))
+    own_size, scale = (pixels.shape[1], pixels.shape[0]), level_scale(model, level)
+    size, margin = scaled_size(own_size, scale), MARGIN * options.detail
+    expected = None if expected is None else rescaled(expected[:, :KEYPOINTS], own_size, size)
+    tiles = list(product(*(_tiles(side, tile * options.detail, options.detail) for side in size)))
     for spans in tiles:
         start, end = np.transpose(spans)
-        first, last = np.maximum(start - margin, 0), np.minimum(end + margin, small.size)
-        x = as_tensor(small.crop((*first.tolist(), *last.tolist())) if len(tiles) > 1 else small).to(model.input_mean)
+        first, last = np.maximum(start - margin, 0), np.minimum(end + margin, size)
+        x = model_input(pixels, scale, (*first.tolist(), *last.tolist())).to(model.input_mean)
         foreseen = None
         if expected is not None and (near := ((expected[:, :2] >= first) & (expected[:, :2] < last)).all(1)).any():
             foreseen = x.new_tensor(expected[None, near] - np.pad(first, (0, KEYPOINTS - 2)))
@@ -152,11 +154,11 @@ def _in_tiles(
             rows = part["objects"].numpy()
             rows[:, :ANGLE] += first
             rows[:, KEYPOINTS:] += np.tile(first, options.keypoints)
-            centres = rows[:, :ANGLE].clip(0, np.array(small.size) - 1)
+            centres = rows[:, :ANGLE].clip(0, np.array(size) - 1)
             part = only(part, torch.from_numpy(((centres >= start) & (centres < end)).all(1)), False)
         parts.append(part)
     found = joined(parts)
-    return found | {"objects": rescaled(found["objects"], small.size, image.size)}
+    return found | {"objects": rescaled(found["objects"], size, own_size)}
 
 
 def _tiles(side: int, tile: int, detail: int) -> list[tuple[int, int]]:

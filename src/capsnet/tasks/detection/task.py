@@ -21,6 +21,7 @@ from capsnet.errors import CapsnetError, Failure
 from capsnet.formatting import counted
 from capsnet.models import Batch, Model, TrainingDefaults
 from capsnet.models.detection.base import OBJECT_SIZE, Detector
+from capsnet.models.detection.pretrained import load_pretrained
 from capsnet.tasks.base import Graph, Sampler, Schedule, Task
 from capsnet.tasks.detection import metrics
 from capsnet.tasks.detection.graph import detector_graph
@@ -67,6 +68,10 @@ class Detection(Task):
 
     def model_options(self, family: type[Detector], train: Samples) -> dict[str, object]:
         return (Templates(train) if objects_of(train).template else Survey(train)).options()
+
+    def initialise(self, model: Detector) -> None:
+        if model.starts_pretrained:
+            load_pretrained(model)
 
     def legend(self, train: Samples) -> dict[str, Any]:
         truth = objects_of(train)
@@ -122,7 +127,10 @@ class Detection(Task):
             length *= len(truth.classes) ** 0.25 * (1.3 if truth.keypoints or truth.outlines is not None else 1)
         if truth.are_partial().any():  # it first has to find the objects that it then learns from
             length = max(length, _PARTIAL_LENGTH)
-        steps = 50 * round(_FEWEST_STEPS * defaults.length * min(length, _LONGEST) / 50)
+        import os
+
+        f, p = map(float, os.environ.get("LEN", "200,1.7").split(","))
+        steps = 50 * round(f * defaults.length * min(length, _LONGEST) ** p / 50)
         return Schedule(steps // _EPOCHS * defaults.batch_size, _EPOCHS, defaults.batch_size)
 
     def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:

@@ -18,12 +18,14 @@ from capsnet.data.store import Array
 from capsnet.data.targets.masks import IGNORED
 from capsnet.errors import CapsnetError
 from capsnet.models import Batch, Segmenter
+from capsnet.models.base import to_device
 from capsnet.tasks.segmentation.cases import masks_of, nearest, prepared, read_case
 
 ON_A_CLASS = 1 / 3  # the share of patches that are put on a class, with every class as likely as the others
 _PLACES = 200  # that are remembered of each class in each case
 _UNWARPED = 0.3  # the share of patches that keep their sharp pixels
 _BEND = 0.12  # the deviation of the elastic deformation, as a share of the patch, at a zoom of 100%
+_KNOTS = 4  # along each axis of a patch. Pixels between them move linearly
 
 
 class _Case(NamedTuple):
@@ -33,7 +35,10 @@ class _Case(NamedTuple):
 
 
 class PatchSampler:
-    """Holds the cases at the model's spacing: in memory up to `budget` bytes, and the rest on disk."""
+    """Holds the cases at the model's spacing: in memory up to `budget` bytes, and the rest on disk.
+
+    The host only cuts out a window for each patch. The model's device warps and relights it.
+    """
 
     def __init__(self, model: Segmenter, train: Samples, augmentation: Augmentation, budget: int) -> None:
         if augmentation.shift or augmentation.erase:
@@ -55,24 +60,25 @@ class PatchSampler:
             self.cases.append(_Case(arrays[0], arrays[1], places))
         labels = sorted({label for case in self.cases for label in case.places})
         self.holders = {label: [case for case in self.cases if label in case.places] for label in labels}
-        steps = [torch.arange(side) - (side - 1) / 2 for side in self.patch.tolist()]
-        self.offsets = torch.stack(torch.meshgrid(*steps, indexing="ij"), -1)
+        steps = [np.linspace(-0.5, 0.5, _KNOTS) * (side - 1) for side in self.patch]
+        self.knots, self.device = np.stack(np.meshgrid(*steps, indexing="ij"), -1), model.input_mean.device
 
-    def __call__(self, seed: int, size: int) -> Batch:
-        rng = np.random.default_rng(seed)
-        x, target = map(torch.stack, zip(*(self._patch(rng) for _ in range(size)), strict=True))
+    def __call__(self, seed: int, size: int, part: slice = slice(None)) -> Batch:
+        patches = [self._patch(np.random.default_rng([seed, number])) for number in range(size)[part]]
+        x, target = map(torch.stack, zip(*patches, strict=True))
         return Batch(x=x, target=target, clean=x)
 
     def _patch(self, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         case, centre = self._place(rng)
-        points = self._warp(rng) + torch.from_numpy(centre).float()
-        flat, size = points.flatten(0, -2), np.array(case.indices.shape)
-        first = np.clip(flat.amin(0).floor().long().numpy(), 0, size - 1)
-        last = np.clip(flat.amax(0).long().numpy() + 2, first + 1, size)
+        knots = self._warp(rng) + centre
+        flat, size = knots.reshape(-1, len(centre)), np.array(case.indices.shape)
+        first = np.clip(np.floor(flat.min(0)).astype(int), 0, size - 1)
+        last = np.clip(flat.max(0).astype(int) + 2, first + 1, size)
         window = tuple(map(slice, first, last))
-        grid = ((2 * (points - torch.from_numpy(first)) + 1) / torch.from_numpy(last - first) - 1).flip(-1)[None]
-        values = self._relit(torch.from_numpy(case.values[:, *window].astype(np.float32)), rng)
-        labels = torch.from_numpy(case.indices[window] + np.uint8(1)).float()  # ignored wraps to 0, as outside is
+        coarse = np.moveaxis((2 * (knots - first) + 1) / (last - first) - 1, -1, 0)[::-1]
+        grid = self._enlarged(coarse, self.patch.tolist()).movedim(0, -1)[None]
+        values = self._relit(self._on_device(np.array(case.values[:, *window])), rng)
+        labels = self._on_device(case.indices[window] + np.uint8(1))  # ignored wraps to 0, as outside is
         x = functional.grid_sample(values[None], grid, align_corners=False)[0]
         return x, functional.grid_sample(labels[None, None], grid, "nearest", align_corners=False)[0, 0].long() - 1
 
@@ -89,12 +95,12 @@ class PatchSampler:
         start = np.clip(start, np.minimum(room, 0), np.maximum(room, 0)) + slack
         return case, np.rint(start) + (self.patch - 1) / 2
 
-    def _warp(self, rng: np.random.Generator) -> Tensor:
-        """Each pixel's offset from the centre. Rotations are in millimetres, and leave out an axis of thick slices."""
+    def _warp(self, rng: np.random.Generator) -> Array:
+        """Each knot's offset from the centre. Rotations are in millimetres, and leave out an axis of thick slices."""
         changes, rank = self.augmentation, len(self.patch)
         matrix = np.diag([1.0] * (rank - 1) + [-1 if changes.mirror and rng.random() < 0.5 else 1])
         if rng.random() < _UNWARPED:
-            return self.offsets @ torch.from_numpy(matrix).float()
+            return self.knots @ matrix
         is_fine = (self.spacing < 3 * self.spacing.min()) & (self.patch > 1)
         for a, b in combinations(np.flatnonzero(is_fine), 2):
             radians, rotation = math.radians(rng.uniform(-1, 1) * changes.rotate), np.eye(rank)
@@ -104,9 +110,7 @@ class PatchSampler:
         matrix = (
             self.spacing[:, None] * matrix / self.spacing * (1 + changes.zoom) ** (rng.uniform(-1, 1, rank) * is_fine)
         )
-        bends = rng.normal(0, _BEND * changes.zoom, (*[4] * rank, rank)) * self.patch * is_fine
-        bent = _enlarged(torch.from_numpy(bends).float().movedim(-1, 0), self.patch.tolist()).movedim(0, -1)
-        return self.offsets @ torch.from_numpy(matrix).float() + bent
+        return self.knots @ matrix + rng.normal(0, _BEND * changes.zoom, self.knots.shape) * self.patch * is_fine
 
     def _relit(self, values: Tensor, rng: np.random.Generator) -> Tensor:
         """Contrast and brightness, which also drift across the patch as they do in a scanner or a microscope."""
@@ -114,13 +118,16 @@ class PatchSampler:
             return values
         shape = (2, *[3] * len(self.patch))
         changes = rng.uniform(-strength, strength, (2, *[1] * len(self.patch))) + rng.normal(0, strength / 3, shape)
-        gain, offset = _enlarged(torch.from_numpy(changes).float(), list(values.shape[1:]))
-        return values * (1 + gain) + offset
+        gain, offset = self._enlarged(changes, list(values.shape[1:]))
+        return torch.addcmul(offset + values, values, gain)
 
+    def _enlarged(self, coarse: Array, size: list[int]) -> Tensor:
+        mode = "bilinear" if len(size) == 2 else "trilinear"
+        return functional.interpolate(self._on_device(np.array(coarse))[None], size, mode=mode, align_corners=True)[0]
 
-def _enlarged(coarse: Tensor, size: list[int]) -> Tensor:
-    mode = "bilinear" if len(size) == 2 else "trilinear"
-    return functional.interpolate(coarse.unsqueeze(0), size, mode=mode, align_corners=True)[0]
+    def _on_device(self, values: Array) -> Tensor:
+        values = values.astype(np.float32) if values.dtype == np.float64 else values
+        return to_device(torch.from_numpy(values), self.device).float()
 
 
 def _places(indices: Array) -> dict[int, Array]:

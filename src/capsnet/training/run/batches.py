@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from capsnet.data import Samples
-from capsnet.models import Batch
+from capsnet.models.base import Batch, to_device
 from capsnet.tasks.base import Sampler, Task
 from capsnet.tasks.forward import targets_of
 from capsnet.training.config.plan import Plan
@@ -42,8 +43,8 @@ class Batches:
         self, task: Task, samples: Samples, plan: Plan, processes: Processes, sampler: Sampler | None = None
     ) -> None:
         self.samples, self.plan, self.device = samples, plan, processes.device
-        self.sampler, self.drawer, self.drawn = sampler, ThreadPoolExecutor(1), dict[int, Future[Batch]]()
-        self.draws_ahead = sampler is not None and (task.has_slow_sampler or self.device.type != "cpu")
+        self.sampler, self.drawer, self.drawn = sampler, ThreadPoolExecutor(1), dict[int, Future[list[Batch]]]()
+        self.draws_ahead = sampler is not None and task.has_slow_sampler
         self.annotations = {name: t.to(self.device) for name, t in samples.annotations.items()}
         self.held = _held_on_gpu(samples, self.device)
         self.generator = torch.Generator(self.device)
@@ -67,8 +68,8 @@ class Batches:
         """This process's parts of the batch."""
         if self.sampler is not None:
             drawn = self.drawn.pop(step, None)
-            whole = drawn.result() if drawn else self._draw(step)
-            return (self._part_of(whole, step, part) for part in self.parts)
+            pairs = zip(drawn.result() if drawn else self._draw(step), self.parts, strict=True)
+            return (self._finished(batch, step, part, self.plan.batch_size) for batch, part in pairs)
         epoch, place = divmod(step, self.plan.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._order = epoch, self.order(epoch).to("cpu" if self.held is None else self.device)
@@ -99,7 +100,7 @@ class Batches:
     def example(self, size: int) -> Batch:
         """A batch of any size, for checks before the first step."""
         if self.sampler is not None:
-            return self._part_of(self.sampler(0, size), 0, slice(None))
+            return self._finished(self.sampler(0, size), 0, slice(None), size)
         return self._batch(torch.arange(size) % len(self.samples), 0, slice(None), size)
 
     def order(self, epoch: int) -> Tensor:
@@ -147,20 +148,20 @@ class Batches:
     def _lookup(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self._inputs(rows.cpu() if self.held is None else rows), self.targets[rows]
 
-    def _draw(self, step: int) -> Batch:
+    def _draw(self, step: int) -> list[Batch]:
         assert self.sampler is not None
-        return self.sampler(derived_seed(self.plan.seed, AUGMENTATION, step), self.plan.batch_size)
+        seed = derived_seed(self.plan.seed, AUGMENTATION, step)
+        return [self.sampler(seed, self.plan.batch_size, part) for part in self.parts]
 
-    def _part_of(self, whole: Batch, step: int, part: slice) -> Batch:
-        clean, target = whole.x[part].to(self.device), whole.target[part].to(self.device)
+    def _finished(self, drawn: Batch, step: int, part: slice, of: int) -> Batch:
+        batch = drawn.to(self.device)
         self.generator.manual_seed(derived_seed(self.plan.seed, AUGMENTATION, step))
-        x = self.plan.augmentation.noisy(clean, self.generator, part, len(whole.x))
-        known = {name: values[part].to(self.device) for name, values in whole.annotations.items()}
-        return Batch(x=x, target=target, clean=clean, annotations=known, progress=step / self.plan.total_steps)
+        x = self.plan.augmentation.noisy(batch.clean, self.generator, part, of)
+        return replace(batch, x=x, progress=step / self.plan.total_steps)
 
     def _inputs(self, indices: Tensor) -> Tensor:
         if self.held is None:
-            return self.samples.take(indices).to(self.device)
+            return to_device(self.samples.take(indices), self.device)
         return self.held[indices] / (255 if self.held.dtype == torch.uint8 else 1)
 
 

@@ -84,7 +84,8 @@ def _kept_bytes(loss_of: Callable[[int], Tensor], size: int) -> int:
     kept: dict[int, Tensor] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor
+        # The graph holds this function. If that held the graph in turn, neither would ever be freed.
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

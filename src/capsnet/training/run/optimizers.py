@@ -75,7 +75,7 @@ class MuonAdam(torch.optim.Optimizer):
         self.param_groups.append(self.defaults | param_group)
 
     @torch.no_grad()
-    def step(self, rate_share: float = 1.0) -> None:  # type: ignore[override]
+    def step(self, rate_share: float | Tensor = 1.0) -> None:  # type: ignore[override]
         for group in self.param_groups:
             gradients = {weight: weight.grad for weight in group["params"] if weight.grad is not None}
             if group["muon"]:
@@ -96,7 +96,7 @@ class MuonAdam(torch.optim.Optimizer):
             placed = value.to(weight.device, copy=True) if part == "step" else torch.empty_like(weight).copy_(value)
             self.state[weight][part] = placed
 
-    def _adam(self, gradients: dict[Tensor, Tensor], rate: float, weight_decay: float) -> None:
+    def _adam(self, gradients: dict[Tensor, Tensor], rate: float | Tensor, weight_decay: float) -> None:
         fused = next(iter(gradients)).device.type in ("cpu", "cuda")
         for weight in gradients:
             if not self.state[weight]:
@@ -108,7 +108,7 @@ class MuonAdam(torch.optim.Optimizer):
             beta1=0.9, beta2=0.99, weight_decay=weight_decay, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _muon(self, gradients: dict[Tensor, Tensor], rate: float) -> None:
+    def _muon(self, gradients: dict[Tensor, Tensor], rate: float | Tensor) -> None:
         """Orthogonalised Nesterov momentum. Each filter bank is kept at its size, so that `rate` is a relative step."""
         for weight, gradient in gradients.items():
             if not self.state[weight]:
@@ -117,7 +117,7 @@ class MuonAdam(torch.optim.Optimizer):
             precision = torch.bfloat16 if self.in_bfloat16 and weight.numel() >= _FEWEST_FOR_BFLOAT16 else None
             direction = orthogonalise(gradient.add(velocity, alpha=_MOMENTUM).flatten(1), precision)
             size = weight.norm().clamp(min=1e-3)  # a bank that starts at zero must be able to leave it
-            weight.sub_(direction.reshape(weight.shape) * size, alpha=rate / min(direction.shape) ** 0.5)
+            weight.addcmul_(direction.reshape(weight.shape), size * rate, value=-(min(direction.shape) ** -0.5))
             weight.mul_(size / weight.norm().clamp(min=1e-12))
 
 

@@ -210,6 +210,7 @@ def _start(data: LabelledData, options: Options, context: RunContext) -> tuple[T
         chosen = family.options_for(difficulty)
         all_options = chosen | _task_for(family, name, data).model_options(family, data.train) | asked
         model = _create(Architecture(name, data.train.shape, len(data.classes), all_options), options, context)
+        task.initialise(model)
         if isinstance(model, OnBackbone) and "config" in asked:
             context.display.warn("The model option config gives the backbone random weights. Leave it out.")
     task = task.for_model(type(model))

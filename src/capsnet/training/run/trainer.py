@@ -31,6 +31,7 @@ from capsnet.tasks.scores import Evaluation
 from capsnet.training.callbacks import RunInfo, Stopped, stop_requests
 from capsnet.training.run.batches import DROPOUT, Batches, derived_seed, seed_generators
 from capsnet.training.run.optimizers import MuonAdam, param_groups, with_muon
+from capsnet.training.run.replay import ReplayedStep, is_replayable, training_on
 from capsnet.training.run.results import shared_evaluation
 from capsnet.training.run.setup import Run
 
@@ -82,6 +83,7 @@ class Trainer:
         if self.state.scaler:
             self.scaler.load_state_dict(self.state.scaler)
         self.spare: dict[str, Tensor] = {}  # weights with a finite loss, until the first epoch gives a best model
+        self.replayed: ReplayedStep | None = None
         self.stop = Event()
         self.saved_at = self.counted_at = time.monotonic()
 
@@ -89,6 +91,7 @@ class Trainer:
         """Train, and leave the best weights in the model and in its file. Return their validation."""
         run, plan = self.run, self.plan
         with self.batches.sharing_cores(), stop_requests() as self.stop, ExitStack() as endings:
+            endings.enter_context(training_on(self.processes.device))
             if self.processes.size > 1:
                 # A user's module may leave parameters out at some steps only, which no probe would show.
                 unused = self.learner.name == OWN or self._leaves_parameters_unused()
@@ -100,6 +103,9 @@ class Trainer:
             for callback in run.callbacks:
                 callback.on_start(info)
                 endings.callback(callback.on_end)
+            if self._can_replay():
+                self.replayed = ReplayedStep(self.learner, self._gradients, self.optimizer)
+                endings.callback(self.replayed.close)
             for epoch in range(len(self.state.history), plan.total_epochs):
                 if self._is_out_of_patience():
                     run.context.display.say(f"Stopping early: no gain in {counted(plan.patience or 0, 'epoch')}.")
@@ -151,13 +157,24 @@ class Trainer:
                 batch = self.run.context.alter(batch)
             waits = self.processes.size > 1 and done < len(self.batches.parts)
             with self.objective.no_sync() if waits else nullcontext():
-                with self._autocast():
-                    share = self.objective(batch) * (len(batch.x) / self.plan.batch_size)
-                self.batches.prefetch(step + 1)
-                # The processes' gradients are averaged, and these shares must add up.
-                self.scaler.scale(share * self.processes.size).backward()
-            total += share.detach()
+                then = partial(self.batches.prefetch, step + 1)
+                total += self.replayed.gradients(batch, then) if self.replayed else self._gradients(batch, then)
         return total
+
+    def _gradients(self, batch: Batch, before_backward: Callable[[], object] = lambda: None) -> Tensor:
+        with self._autocast():
+            share = self.objective(batch) * (len(batch.x) / self.plan.batch_size)
+        before_backward()
+        # The processes' gradients are averaged, and these shares must add up.
+        self.scaler.scale(share * self.processes.size).backward()
+        return share.detach()
+
+    def _can_replay(self) -> bool:
+        """A module that was made elsewhere may be part of a graph on another stream, which would spoil a capture."""
+        context = self.run.context
+        is_own = context.loss is None and context.module is None and context.backbone is None
+        on_one_card = self.processes.device.type == "cuda" and self.processes.size == 1
+        return on_one_card and is_own and not self.scaler.is_enabled() and is_replayable(self.learner)
 
     def _revise(self, reviser: Reviser, step: int) -> None:
         self.batches.drop_prefetched()
@@ -178,6 +195,9 @@ class Trainer:
         return any(gradient is None for gradient in torch.autograd.grad(loss, weights, allow_unused=True))
 
     def _update(self, step: int) -> None:
+        if self.replayed:
+            self.replayed.update(self.plan.rate_share(step))
+            return
         self.scaler.step(self.optimizer, self.plan.rate_share(step))
         self.scaler.update()
         for group in self.optimizer.param_groups:
