@@ -6,7 +6,11 @@ from torch.autograd import forward_ad
 
 LIBRARY = torch._C.__file__  # through which the OpenMP runtime that torch has loaded can be found
 
-promise = torch._check  # tells an export a fact about sizes that it cannot work out
+
+def promise(fact: bool) -> None:
+    """Tell an export something about sizes that it cannot work out. Elsewhere this would only import SymPy."""
+    if torch.compiler.is_compiling():
+        torch._check(fact)
 
 
 def cpu_has_bfloat16() -> bool:

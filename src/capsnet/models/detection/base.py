@@ -16,9 +16,9 @@ from capsnet.errors import CapsnetError, format_shape
 from capsnet.models.base import Model, TrainingDefaults
 from capsnet.nn.geometric.poses import centres, compose, from_placements, to_placements
 from capsnet.nn.geometric.refiner import PartDecoder, views_from
+from capsnet.nn.geometric.selection import indices_of
 from capsnet.nn.geometric.trunk import COARSEST, STRIDE
 from capsnet.ops.checks import check_counts, describe
-from capsnet.ops.internals import promise
 from capsnet.settings import Count
 
 OBJECT_SIZE = 32  # images are resized until the usual object's longer side has this many pixels
@@ -185,17 +185,6 @@ class Detector(Model):
         points = compose(frames.unsqueeze(2), functional.pad(local, (0, 3)))[..., :2].flatten(2)
         objects = torch.cat([objects, _from_corner(points, x.shape[2:])], -1)
         return answer._replace(objects=objects, keypoint_scores=near.sum(-1) * visibility(logits).sigmoid())
-
-
-def indices_of(wanted: Tensor, is_static: bool = False) -> Tensor:
-    """Those that are wanted, and always the first, since no layer takes an empty batch. For static shapes, all."""
-    indices = torch.arange(wanted.shape[0], device=wanted.device)
-    if is_static:
-        return indices
-    indices = (wanted | (indices == 0)).nonzero().squeeze(1)
-    promise(indices.shape[0] >= 1)  # an export cannot tell
-    promise(indices.shape[0] < 2**31)  # or its bound on a product of two would overflow
-    return indices
 
 
 def visibility(maps: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ from capsnet.models.detection.base import (
     DetectorOptions,
     Factor,
     frames_of,
-    indices_of,
     make_objects,
 )
 from capsnet.nn.geometric.cells import CellRouting, CellVoter, CellVotes, Wholes
 from capsnet.nn.geometric.poses import compose, times_angle
 from capsnet.nn.geometric.refiner import PoseRefiner
+from capsnet.nn.geometric.selection import either, indices_of, updated
 from capsnet.nn.geometric.trunk import Trunk
 from capsnet.ops.checks import without_autocast
 from capsnet.settings import Count
@@ -152,7 +152,7 @@ class Voting(Detector):
         chosen = indices_of(is_off.any(0), self.is_static)
         nearer = self.corrected(frames, glimpse.poses).index_select(1, chosen)
         pairs = zip((frames, *glimpse), (nearer, *self.glimpse(x, nearer)), strict=True)
-        frames, *parts = (_where(is_off, old.index_copy(1, chosen, new), old) for old, new in pairs)
+        frames, *parts = (updated(old, new, chosen, is_off) for old, new in pairs)
         again = Glimpse(*parts)
         return frames, again._replace(presence=again.presence.minimum(glimpse.presence))  # which doubts the front too
 
@@ -165,15 +165,10 @@ class Voting(Detector):
         lead = (glimpse.forwards[..., 0] - glimpse.forwards[..., 1]) / 2
 
         def chosen(part: Tensor) -> Tensor:
-            return _where(lead >= 0, part[:, :, 0], part[:, :, 1])
+            return either(lead >= 0, part[:, :, 0], part[:, :, 1])
 
         classes = glimpse.classes.mean(2) if self.options.sizes else chosen(glimpse.classes)
         glimpse = Glimpse(*map(chosen, glimpse))
         doubted = glimpse.presence - functional.softplus(glimpse.presence - lead.abs())  # OpenCV gets logaddexp wrong
         presence = torch.where(self.symmetries[classes.argmax(-1)] == 1, doubted, glimpse.presence)
         return chosen(both), glimpse._replace(presence=presence, classes=classes)
-
-
-def _where(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """For each object (B, K), with all of its values."""
-    return torch.where(condition[(..., *[None] * (first.ndim - 2))], first, second)

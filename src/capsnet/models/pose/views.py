@@ -1,6 +1,7 @@
 """What the pose model's two networks are shown of an image: windows at any pose and size, with even contrast."""
 
 import math
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from capsnet.nn.geometric.poses import centres
-from capsnet.nn.geometric.refiner import views_from
+from capsnet.nn.geometric.refiner import sampled, view_points, views_from
 from capsnet.nn.geometric.trunk import COARSEST
 
 ObjectKind = Literal["ink", "cutouts", "photos"]
@@ -40,12 +41,29 @@ class Pyramid:
 
     def views(self, frames: Tensor, size: tuple[int, int], unit: float) -> Tensor:
         """Windows (B, K, C, *size) at frames (B, K, 5), each from the finest level that it does not skip."""
-        steps = frames[..., 4, None, None, None].exp() / unit
-        views = views_from(self.levels[0], frames, size, unit)
-        for finer, level in enumerate(self.levels[1:]):
-            coarse = views_from(level, frames, size, unit, self.size)
-            views = torch.where(steps > _LONGEST_STEP * 2**finer, coarse, views)
-        return views + self.canvas.unsqueeze(1)
+        if len(self.levels) == 1:
+            return views_from(self.levels[0], frames, size, unit) + self.canvas.unsqueeze(1)
+        atlas, placings = self._atlas
+        halvings = ((frames[..., 4] - math.log(unit * _LONGEST_STEP)) / math.log(2)).ceil().nan_to_num()
+        scale, middle, reach = placings[halvings.clamp(0, len(self.levels) - 1).long()].unsqueeze(-1).unbind(2)
+        points = view_points(frames, size, unit, self.size).minimum(reach).maximum(-reach)
+        return sampled(atlas, torch.addcmul(middle, points, scale), size) + self.canvas.unsqueeze(1)
+
+    @cached_property
+    def _atlas(self) -> tuple[Tensor, Tensor]:
+        """The levels below each other with a rim of zeros, so that one pass samples them all, and where each lies.
+
+        A level's place (3, 2) is its size and its centre in the atlas, and how far its rim reaches, each as x and y.
+        """
+        width, height = self.size[1] + 2, sum(level.shape[2] + 2 for level in self.levels)
+        padded, placings, top = [], [], 0
+        for level in self.levels:
+            rows, columns = level.shape[2:]
+            padded.append(functional.pad(level, (1, width - columns - 1, 1, 1)))
+            middle = [(columns + 2) / width - 1, (2 * top + rows + 2) / height - 1]
+            placings.append([[columns / width, rows / height], middle, [1 + 1 / columns, 1 + 1 / rows]])
+            top += rows + 2
+        return torch.cat(padded, 2), self.canvas.new_tensor(placings)
 
 
 def level_for(step: float) -> int:

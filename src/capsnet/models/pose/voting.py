@@ -25,9 +25,11 @@ from capsnet.nn.geometric.cells import CellRouting, CellVoter, CellVotes
 from capsnet.nn.geometric.detector import TURNS
 from capsnet.nn.geometric.poses import POSE_DIM, Placed, compose, take, times_angle, zoomed
 from capsnet.nn.geometric.refiner import PoseRefiner
+from capsnet.nn.geometric.selection import indices_of, updated
 from capsnet.nn.geometric.trunk import COARSEST, Trunk
 from capsnet.nn.linear import Trace
 from capsnet.ops.checks import without_autocast
+from capsnet.ops.operators import is_exporting
 from capsnet.settings import Share
 
 SCENE = 2  # the side of a training scene, in objects
@@ -37,6 +39,7 @@ _GLIMPSE = 32  # pixels along its side
 _CLOSER = 0.12  # in log scale
 _LARGEST_IN_A_LEVEL = 1.5
 _LEAST_SUPPORT = 0.08  # for a glimpse
+_WORTH_MORE_GLIMPSES = 0.1  # the presence after the first
 _SURE_SUPPORT, _SURE_IF_ALONE = 0.7, 0.35  # in an image with room for one object, no background can outvote it
 _MOST_IN_A_LEVEL = 512
 _LEAST_LOG_PRIOR = -1.5
@@ -133,8 +136,16 @@ class Pose(PoseModel):
         kept = torch.cat([level.wanted for level in levels], 1)
         is_large = self._most(pyramid.size, steps[0]) * len(steps) > 1
         sure = _SURE_IF_ALONE if self.options.class_evidence and not is_large else _SURE_SUPPORT
-        objects = self._read(pyramid, frames, (support / sure).clamp(1e-2, 1.0) * kept, kept, is_large)
-        return explained_away(objects) if is_large else objects, levels
+        trust, looks = (support / sure).clamp(1e-2, 1.0) * kept, self.options.looks
+        if not is_large:
+            return self._read(pyramid, frames, trust, kept, looks), levels
+        # In a larger image most candidates are plainly nothing. The rest have further to go, as the votes are less sure.
+        first = self._read(pyramid, frames, trust, kept, 1)
+        is_hopeful = first.presence >= _WORTH_MORE_GLIMPSES
+        chosen = indices_of(is_hopeful.any(0), is_exporting())
+        again = self._read(pyramid, *(x.index_select(1, chosen) for x in (frames, trust, kept)), 2 * looks, closer=True)
+        objects = Candidates(*(updated(old, new, chosen, is_hopeful) for old, new in zip(first, again, strict=True)))
+        return explained_away(objects), levels
 
     def class_votes(self, x: Tensor) -> ClassVotes:
         """The cells' votes for the object of each class capsule, iteration by iteration."""
@@ -180,7 +191,9 @@ class Pose(PoseModel):
         with without_autocast(maps.device):
             return self.voter.vote(maps.to(seen.dtype))
 
-    def _read(self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, is_large: bool) -> Candidates:
+    def _read(
+        self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, count: int, closer: bool = False
+    ) -> Candidates:
         """Each glimpse corrects the frame, and the next is from the other end, so that neither end is favoured."""
         upright, glimpses, ends, corrected = self.options.upright, [], [], []
         is_centred = _is_centred(frames, pyramid.size)
@@ -192,15 +205,13 @@ class Pose(PoseModel):
             ends.append(end * glimpse.forwards)
             return compose(frames, glimpse.poses if end > 0 else _negated(glimpse.poses, 0))
 
-        # In a larger image the votes are less sure, so the glimpses have further to go.
-        for number in range(count := self.options.looks * (2 if is_large else 1)):
+        for number in range(count):
             corrected.append(frames := glimpse_from(frames, -1 if number % 2 else 1))
         glimpse, last = glimpses[-1], torch.stack(corrected[-2:], -1)
         frames = mean_pose(last, torch.ones_like(last[..., 0, :]))
-        if is_large:
-            closer = torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1)  # shows less of the background
-            glimpse_from(closer, 1)
-            glimpse_from(closer, -1)
+        if closer:  # which shows less of the background
+            for end in (1, -1):
+                glimpse_from(torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1), end)
         aligned = glimpses[1:] if len(glimpses) > 2 else glimpses  # the first is from the votes' frame
         classes, forwards = torch.stack([glimpse.classes for glimpse in aligned]).mean(0), torch.stack(ends).mean(0)
         if self.options.multi_label:

@@ -24,22 +24,27 @@ class Refined(NamedTuple):
     votes: Tensor  # (B, K, 5, parts)
 
 
-def views_from(
-    images: Tensor, frames: Tensor, size: tuple[int, int], unit: float, extent: Sequence[int] | None = None
-) -> Tensor:
-    """Windows (B, K, C, *size) on each image at its frames (B, K, 5). A frame's scale spans `unit` window pixels.
+def views_from(images: Tensor, frames: Tensor, size: tuple[int, int], unit: float) -> Tensor:
+    """Windows (B, K, C, *size) on each image at its frames (B, K, 5). A frame's scale spans `unit` window pixels."""
+    return sampled(images, view_points(frames, size, unit, images.shape[2:]), size)
 
-    `extent` is the images' height and width in the frames' pixels, if they have been resized since.
-    """
-    height, width = extent or images.shape[2:]
+
+def view_points(frames: Tensor, size: tuple[int, int], unit: float, extent: Sequence[int]) -> Tensor:
+    """The x and y (B, K, 2, pixels) of those windows' pixels, from −1 to 1 across an image of this height and width."""
     x, y, cos, sin, log_scale = frames.unbind(-1)
-    across, up = log_scale.exp() / unit * cos, log_scale.exp() / unit * sin
+    step = log_scale.exp() / unit
+    across, up = step * cos, step * sin
     right, down = torch.broadcast_tensors(*centres(size, 1, frames))
     points = torch.stack([right, down, torch.ones_like(right)]).flatten(1)
-    to_x = torch.stack([across, up, x], -1) * (2 / width)
-    to_y = torch.stack([-up, across, y], -1) * (2 / height)
+    to_x = torch.stack([across, up, x], -1) * (2 / extent[1])
+    to_y = torch.stack([-up, across, y], -1) * (2 / extent[0])
+    with without_autocast(frames.device):
+        return torch.stack([to_x, to_y], -2) @ points
+
+
+def sampled(images: Tensor, points: Tensor, size: tuple[int, int]) -> Tensor:
     with without_autocast(images.device):
-        views = functional.grid_sample(images, (torch.stack([to_x, to_y], -2) @ points).mT, align_corners=False)
+        views = functional.grid_sample(images, points.mT, align_corners=False)
     return views.transpose(1, 2).unflatten(3, size)
 
 

@@ -26,7 +26,7 @@ _TILE = 4  # outputs along each side
 _BLOCK, _ROWS = 12, 6  # tiles that are taken through together, and how many of them share each weight that is loaded
 _MOST_VECTORS = LANES // 4  # of sums for each of those, which with the operands fill the registers
 _FEWEST_LANES, _MOST_DIRECT = 8, 4  # channels
-_GRAIN = 2 * _BLOCK  # tiles that are worth waking a thread for
+_GRAIN = 2**20  # multiply-adds of the direct sum that are worth waking a thread for
 
 
 class Layer(NamedTuple):
@@ -79,7 +79,7 @@ class FrozenConvolution:
         x, rows, columns = x.permute(0, 2, 3, 1), height // layer.stride, width // layer.stride
         y = recycled((batch, rows, columns, layer.out_channels), x.dtype)
         tiles, weights = batch * -(-rows // _TILE) * -(-columns // _TILE), (self.laid_out, self.bias)
-        parts = parts_for(tiles, _GRAIN)
+        parts = parts_for(y.numel() * self.weight[0].numel(), _GRAIN)
         if layer.is_direct:
             _direct(layer)(parts, batch, height, width, functional.pad(x, (0, 0, 1, 1, 1, 1)).contiguous(), y, *weights)
         else:
@@ -146,14 +146,16 @@ def _winograd(layer: Layer) -> Kernel:
     for channel in code.loop(0, channels, lanes):
         zeros[channel] = code.constant(0, code.vector(lanes))
 
-    def places(block: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """A loop over a block's tiles. The last block is filled up with the last tile."""
-        for number in code.loop(0, _BLOCK):
-            tile = (block * _BLOCK + number).at_most(tiles - 1)
+    def places(first: Value, count: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """A loop over a block's tiles. This part's last tile fills up its last rows."""
+        for number in code.loop(0, count):
+            tile = (first + number).at_most(stop - 1)
             yield number, tile // across // down, tile // across % down * _TILE, tile % across * _TILE
 
-    for block in code.loop(*code.share((tiles + (_BLOCK - 1)) // _BLOCK)):
-        for number, sample, top, left in places(block):
+    start, stop = code.share(tiles)
+    for first in code.loop(start, stop, _BLOCK):
+        count = ((stop - first + (_ROWS - 1)) // _ROWS * _ROWS).at_most(_BLOCK)
+        for number, sample, top, left in places(first, count):
             for phase in code.loop(0, stride**2):
                 corner = top * stride + phase // stride - 1, left * stride + phase % stride - 1
                 pixels = _pixels(x, sample, (height, width, channels), corner, range(0, span * stride, stride), zeros)
@@ -161,8 +163,8 @@ def _winograd(layer: Layer) -> Kernel:
                     target = inputs.at(number * layer.depth + phase * channels + channel)
                     for k, value in _transformed(layer.algorithm.inputs, lambda k: pixels[k].read(channel, lanes)):  # noqa: B023
                         target[k * _BLOCK * layer.depth] = value
-        _multiply(code, layer, inputs, weights, results)
-        for number, sample, top, left in places(block):
+        _multiply(code, layer, count, inputs, weights, results)
+        for number, sample, top, left in places(first, count):
             pixels = _pixels(y, sample, (rows, columns, outputs), (top, left), range(_TILE), unread)
             for channel in code.loop(0, outputs, code.lanes):
                 source = results.at(number * outputs + channel, step=_BLOCK * outputs)
@@ -208,13 +210,13 @@ def _transformed(matrix: Matrix, read: Callable[[int], Value]) -> Iterator[tuple
         yield from enumerate(applied(list(values)), row * after)
 
 
-def _multiply(code: Code, layer: Layer, inputs: Array, weights: Array, results: Array) -> None:
+def _multiply(code: Code, layer: Layer, count: Value, inputs: Array, weights: Array, results: Array) -> None:
     """For each product, the block's inputs (tiles, depth) times the weights (depth, output channels)."""
     depth, outputs, vectors = layer.depth, layer.out_channels, range(0, layer.panel, code.lanes)
     for k in code.loop(0, layer.span**2):
         for first in code.loop(0, outputs, layer.panel):
             panel = weights.at((k * outputs + first) * depth)
-            for row in code.loop(k * _BLOCK, (k + 1) * _BLOCK, _ROWS):
+            for row in code.loop(k * _BLOCK, k * _BLOCK + count, _ROWS):
                 sums = {key: Variable(code.constant(0)) for key in product(range(_ROWS), vectors)}
                 for step in code.loop(0, depth, 2):
                     left = inputs.at(row * depth + step)

@@ -147,14 +147,14 @@ class Prediction(Result[Record]):
 
 def classify(search: Search, top: int | None, invert: bool | None) -> Prediction:
     trained, samples, batches, listed = search.trained, search.samples, [], []
-    for viewing in search.batches():
-        batch = {"poses": search.capsules(viewing).float(), "lengths": viewing.output.lengths.float()}
-        if trained.error_threshold is not None and trained.model.decoder is not None:
-            batch["errors"] = hints.mean_squared_error(*search.compared(viewing))
-        batches.append(
-            batch | {"blank": hints.is_blank(viewing.x), "inverted": hints.looks_inverted(trained.model, viewing.x)}
-        )
-        listed += search.objects(viewing)
+    with torch.inference_mode():  # joining the batches afterwards gives ordinary tensors
+        for viewing in search.batches():
+            batch = {"poses": search.capsules(viewing).float(), "lengths": viewing.output.lengths.float()}
+            if trained.error_threshold is not None and trained.model.decoder is not None:
+                batch["errors"] = hints.mean_squared_error(*search.compared(viewing))
+            batch |= {"blank": hints.is_blank(viewing.x), "inverted": hints.looks_inverted(trained.model, viewing.x)}
+            batches.append(batch)
+            listed += search.objects(viewing)
     whole = {name: torch.cat([batch[name].cpu() for batch in batches]) for name in batches[0]}
     scores, errors = whole["lengths"], whole.get("errors")
     familiar = None if errors is None else (errors.double() <= (trained.error_threshold or 0)) & ~whole["blank"]

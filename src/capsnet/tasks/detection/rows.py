@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from capsnet.data.targets.boxes import ANGLE, LENGTH, SCORE, SIDES, WIDTH
-from capsnet.models.detection.base import indices_of
+from capsnet.nn.geometric.selection import indices_of
 
 Found = dict[str, Tensor]  # the rows as "objects", and what else the model gives for each
 
