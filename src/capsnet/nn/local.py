@@ -11,7 +11,7 @@ from capsnet.nn.linear import CapsuleLinear, Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_compatible, check_counts, check_mask, check_rank, describe, per_axis
 from capsnet.ops.local import route_windows
-from capsnet.ops.transposed import transposed
+from capsnet.ops.transposed import rows_of, transposed
 from capsnet.routing import Routing
 from capsnet.routing.dynamic import DynamicRouting
 
@@ -149,7 +149,7 @@ def _gathered(children: Tensor, windows: Tensor) -> Tensor:
     """(B, *size, types, D) as (windows · B, K, D), with the first axis innermost. Padding repeats the first child."""
     width, by_place = children.shape[-1], windows.flatten(0, -2).T.clamp(min=0)
     rows = by_place.unsqueeze(1) * width + torch.arange(width, device=windows.device).unsqueeze(1)  # (K, D, windows)
-    chosen = transposed(children.flatten(1)).index_select(0, rows.flatten())
+    chosen = rows_of(transposed(children.flatten(1)), rows.flatten())
     return chosen.unflatten(0, rows.shape).flatten(2).permute(2, 0, 1)
 
 

@@ -1,4 +1,4 @@
-"""A transposed copy, which on the CPU takes a fraction of the time that torch's own does."""
+"""Copies in another order, which on the CPU take a fraction of the time that torch's own do."""
 
 from functools import cache
 from typing import Any
@@ -29,6 +29,24 @@ def contiguous(x: Tensor) -> Tensor:
     if x.is_contiguous() or torch.compiler.is_compiling() or x.stride(0) != 1:
         return x.contiguous()
     return transposed(x.movedim(0, -1).flatten(0, -2)).view(x.shape)
+
+
+def rows_of(x: Tensor, rows: Tensor) -> Tensor:
+    """`x.index_select(0, rows)`, for a matrix. Most of that one's time goes on touching fresh memory."""
+    return _Rows.apply(x, rows) if has_cpu_kernels(x) else x.index_select(0, rows)
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.shape = x.shape
+        return torch.index_select(x, 0, rows, out=recycled((len(rows), x.shape[1]), x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        zeros = recycled(ctx.shape, grad.dtype).zero_() if is_plain_backward(grad) else grad.new_zeros(ctx.shape)
+        return zeros.index_add_(0, ctx.saved_tensors[0], grad), None
 
 
 class _Transposed(torch.autograd.Function):

@@ -136,5 +136,4 @@ def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     # Only the result's storage holds this array, so the block is idle again just when nothing can reach its numbers.
     array = block.numpy()
     weakref.finalize(array, _idle.append, block)
-    result = torch.empty(0, dtype=dtype, device="cpu")
-    return result.set_(torch.from_numpy(array).untyped_storage()).resize_(shape)
+    return torch.frombuffer(array, dtype=dtype).resize_(shape)  # no view, so that autograd may add to it in place
