@@ -21,7 +21,7 @@ from capsnet.training.callbacks import stop_requests
 
 imported: list[str] = []  # the files of --import, which the commands that are suggested next need too
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _SAVING_SECONDS = 600  # what stopped workers get to end their step and save
 
 
@@ -33,6 +33,7 @@ def tune_allocator() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
             mallopt(_M_TRIM_THRESHOLD, 2**30)
+            mallopt(_M_ARENA_MAX, 1)  # a thread's own arena gives memory back regardless
 
 
 def tune_collector() -> None:

@@ -14,6 +14,7 @@ from capsnet.data.store import Array
 from capsnet.data.targets import boxes
 from capsnet.data.targets.boxes import ANGLE, KEYPOINTS, LENGTH, SCORE, WIDTH
 from capsnet.tasks import ImageObjects, ObjectFinder
+from capsnet.tasks.mosaic import islands_around, packed
 from capsnet.tasks.workers import Workers
 from capsnet.tracking.motion import Linker, Links, Motion, shifted, usual_size
 
@@ -115,10 +116,9 @@ class Search:
         near = np.zeros((-(-image.height // cell), -(-image.width // cell)), bool)
         near[_cells_of(expected, cell, near)] = True
         near = ndimage.maximum_filter(near, 2 * _REACH + 1)
-        islands, _ = ndimage.label(ndimage.maximum_filter(near, 2 * _MARGIN + 1))
-        crops = cell * np.array([(xs.start, ys.start, xs.stop, ys.stop) for ys, xs in ndimage.find_objects(islands)])
-        crops = np.minimum(crops, image.size * 2)
-        places = _packed(crops[:, 2:] - crops[:, :2])
+        islands, crops = islands_around(near, _MARGIN)
+        crops = np.minimum(cell * crops, image.size * 2)
+        places = packed(crops[:, 2:] - crops[:, :2])
         shifts = places - crops[:, :2]
         if math.prod(extent := (crops[:, 2:] + shifts).max(0).tolist()) > 0.6 * image.width * image.height:
             return None
@@ -135,18 +135,6 @@ class Search:
 
 def _cells_of(rows: Array, cell: int, grid: Array) -> tuple[Array, ...]:
     return tuple((rows[:, ANGLE - 1 :: -1] // cell).astype(int).clip(0, np.subtract(grid.shape, 1)).T)
-
-
-def _packed(sizes: Array) -> Array:
-    """The corners of rectangles that are laid in rows, the tallest first."""
-    width, places = max(sizes[:, 0].max(), 1.3 * math.sqrt(sizes.prod(1).sum())), np.zeros_like(sizes)
-    left = top = bottom = 0
-    for index in np.argsort(-sizes[:, 1], kind="stable"):
-        if left + sizes[index, 0] > width:
-            left, top = 0, bottom
-        places[index] = left, top
-        left, bottom = left + sizes[index, 0], max(bottom, top + sizes[index, 1])
-    return places
 
 
 def _are_repeats(rows: Array, reach: float) -> Array:

@@ -75,7 +75,7 @@ def read_original(item: Any, preprocessing: Preprocessing) -> Array:
         shares = (values.astype(np.float32) - preprocessing.low) / (preprocessing.high - preprocessing.low)
         values = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
     if len(values) > preprocessing.shape[0]:
-        return np.asarray(as_image(values).convert("L"))[None]
+        return values[:1] if values.strides[0] == 0 else np.asarray(as_image(values).convert("L"))[None]
     return np.broadcast_to(values, (preprocessing.shape[0], *values.shape[1:]))
 
 

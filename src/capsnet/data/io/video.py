@@ -156,7 +156,18 @@ def _shown(frame: Any, stretch: float) -> RawSample:
         is_mirrored = np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0
         image = Image.fromarray(pixels[::-1] if is_mirrored else pixels)
         pixels = np.asarray(image.rotate(frame.rotation, expand=True))
-    return RawSample(pixels.transpose(2, 0, 1), is_image_file=True)
+    values = pixels.transpose(2, 0, 1)
+    return RawSample(np.broadcast_to(values[1].copy(), values.shape) if _is_grey(frame) else values, is_image_file=True)
+
+
+def _is_grey(frame: Any) -> bool:
+    """Whether its planes of colour are neutral. Such a frame's three channels share their memory."""
+    if frame.format.name not in ("yuv420p", "yuvj420p"):
+        return False
+    planes = [
+        np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[:, : plane.width] for plane in frame.planes[1:]
+    ]
+    return all((plane == 128).all() for plane in planes)
 
 
 @contextmanager

@@ -121,19 +121,21 @@ def scratch(name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32)
 
 
 def recycled(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Like `torch.empty` on the CPU, but in the memory of a dropped tensor of this size, if there is one.
+    """Like `torch.empty` on the CPU, but in the memory of a dropped tensor of about this size, if there is one.
 
     It lasts as long as any other tensor, but cannot grow with `resize_`.
     """
     count = math.prod(shape) * dtype.itemsize
     if count not in _RECYCLED_BYTES or torch.are_deterministic_algorithms_enabled():  # which fills fresh memory
         return torch.empty(shape, dtype=dtype, device="cpu")
+    step = 1 << (count.bit_length() - 3)  # a few sizes to an octave, so that shapes that keep changing find a block
+    size = -(-count // step) * step
     with _lock:
-        place = next((k for k in reversed(range(len(_idle))) if _idle[k].nbytes == count), None)
-        block = torch.empty(count, dtype=torch.uint8, device="cpu") if place is None else _idle.pop(place)
+        place = next((k for k in reversed(range(len(_idle))) if _idle[k].nbytes == size), None)
+        block = torch.empty(size, dtype=torch.uint8, device="cpu") if place is None else _idle.pop(place)
         while len(_idle) > _MOST_IDLE or sum(x.nbytes for x in _idle) > _MOST_IDLE_BYTES:
             del _idle[0]
     # Only the result's storage holds this array, so the block is idle again just when nothing can reach its numbers.
-    array = block.numpy()
+    array = block.numpy()[:count]
     weakref.finalize(array, _idle.append, block)
     return torch.frombuffer(array, dtype=dtype).resize_(shape)  # no view, so that autograd may add to it in place

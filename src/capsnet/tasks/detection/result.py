@@ -3,9 +3,10 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -17,12 +18,14 @@ from capsnet.data.dataset.inputs import Input, each_input
 from capsnet.data.dataset.originals import as_image, read_original
 from capsnet.data.formats.annotations import writers
 from capsnet.data.formats.annotations.writers import Detected
+from capsnet.data.io.video import file_of, frame_named
 from capsnet.data.store import Array
 from capsnet.data.targets.boxes import ANGLE, LABEL
 from capsnet.data.targets.drawing import draw_objects
 from capsnet.data.targets.objects import Legend
 from capsnet.errors import CapsnetError
 from capsnet.formatting import counted, table_lines
+from capsnet.tasks.detection.frames import MOST_FRAMES, MOST_PIXELS, find_in_frames
 from capsnet.tasks.detection.scale import check_enlargement
 from capsnet.tasks.detection.search import ImageObjects, find_objects
 from capsnet.tasks.forward import Inputs, TrainedModel
@@ -208,22 +211,41 @@ def detect_each(
     if count is not None and not (isinstance(count, Integral) and count >= 1):
         raise CapsnetError(f"--count is {count!r}, but must be a whole number from 1 up.")
 
-    def answer(given: Input) -> Detections:
-        if given.error:
-            return Detections(trained=trained, unreadable={given.name: given.error})
-        image = as_image(given.values)
-        check_enlargement(given.name, image.width * image.height, trained.model.options.zoom)
-        return Detections(
-            trained=trained,
-            names=[given.name],
-            found=[finder.in_region(finder.find(image), image, given.name).take(slice(count))],
-            files=[given.item if isinstance(given.item, Path) else None],
-            images=[image],
-            pixel_sizes=[finder.legend.pixel_size],
-        )
+    def answers(block: list[Input]) -> list[Detections]:
+        if block[0].error:
+            return [Detections(trained=trained, unreadable={block[0].name: block[0].error})]
+        images = [as_image(given.values) for given in block]
+        check_enlargement(block[0].name, images[0].width * images[0].height, trained.model.options.zoom)
+        return [
+            Detections(
+                trained=trained,
+                names=[given.name],
+                found=[finder.in_region(found, image, given.name).take(slice(count))],
+                files=[given.item if isinstance(given.item, Path) else None],
+                images=[image],
+                pixel_sizes=[finder.legend.pixel_size],
+            )
+            for given, image, found in zip(
+                block, images, find_in_frames(finder.model, images, finder.threshold), strict=True
+            )
+        ]
 
     with Workers(finder.device) as workers:
-        yield from workers.map(answer, inputs.each(trained.preprocessing, read_original))
+        for block in workers.map(answers, _blocks(inputs.each(trained.preprocessing, read_original))):
+            yield from block
+
+
+def _blocks(inputs: Iterable[Input]) -> Iterator[list[Input]]:
+    """A video's frames a few at a time, and any other input by itself."""
+
+    def video_of(given: Input) -> object:
+        is_frame = not given.error and isinstance(given.item, Path) and frame_named(given.item)
+        return (file_of(given.item), given.values.shape) if is_frame else object()
+
+    for _, frames in groupby(inputs, video_of):
+        for first in frames:
+            most = 1 if first.error else min(MOST_FRAMES, MOST_PIXELS // first.values.size)
+            yield [first, *islice(frames, max(0, most - 1))]  # noqa: B031
 
 
 def _region(source: Any) -> Array:

@@ -75,18 +75,18 @@ def resized(image: Image.Image, scale: float) -> Image.Image:
     return image.resize(scaled_size(image.size, scale), Image.Resampling.BILINEAR)
 
 
-def model_input(pixels: Tensor, scale: float, box: Sequence[int] | None = None) -> Tensor:
-    """Bytes (H, W, C), resized, as (C, H, W) in 0..1. Only a `box` of left, top, right and bottom is worked out."""
+def model_input(pixels: Tensor, size: Sequence[int], box: Sequence[int] | None = None) -> Tensor:
+    """Bytes (H, W, C) at this width and height, as (C, H, W) in 0..1. Only a `box` of that is worked out."""
     height, width = pixels.shape[:2]
-    size = scaled_size((width, height), scale)
     left, top, right, bottom = box or (0, 0, *size)
-    down, across = _filter(height, size[1], top, bottom, 1 / 255), _filter(width, size[0], left, right, 1)
+    down = resizing.Filter(*(each[top:bottom] for each in _filter(height, size[1], 1 / 255)))
+    across = resizing.Filter(*(each[left:right] for each in _filter(width, size[0], 1)))
     return resizing.resized(pixels, down, across).permute(2, 0, 1)
 
 
 @lru_cache(maxsize=256)
-def _filter(old: int, new: int, start: int, stop: int, gain: float) -> resizing.Filter:
-    sources, weights = (torch.from_numpy(each[:, start:stop].T.copy()) for each in taps(old, new, old / new)[:2])
+def _filter(old: int, new: int, gain: float) -> resizing.Filter:
+    sources, weights = (torch.from_numpy(each.T.copy()) for each in taps(old, new, old / new)[:2])
     return resizing.Filter(sources, weights * gain)
 
 

@@ -27,6 +27,7 @@ from capsnet.tasks.detection.scale import as_bytes, model_input, rescaled, scale
 MARGIN = 80  # pixels; nothing farther from an object's centre changes the answer, so tiles agree at their seams
 _SLACK = 1.2  # neighbouring levels both answer for sizes this near to their border
 _LEAST_SCORE = 1e-6
+_TILE = 512
 
 
 class ImageObjects(NamedTuple):
@@ -48,7 +49,7 @@ class ImageObjects(NamedTuple):
 
 @torch.inference_mode()
 def find_objects(
-    model: Detector, image: Image.Image, min_score: float = 0.01, *, expected: Array | None = None, tile: int = 512
+    model: Detector, image: Image.Image, min_score: float = 0.01, *, expected: Array | None = None, tile: int = _TILE
 ) -> ImageObjects:
     """Those that score `min_score` or more and have their centres in the image, best first, in its own pixels.
 
@@ -57,9 +58,16 @@ def find_objects(
         tile: About the longest side of a tile without its margins, in the model's pixels.
     """
     pixels = as_bytes(image)
-    levels = [_in_tiles(model, pixels, level, min_score, expected, tile) for level in range(model.options.levels)]
+    levels = [in_tiles(model, pixels, level, min_score, expected, tile) for level in range(model.options.levels)]
+    return concluded(model, image, levels, min_score)
+
+
+def concluded(model: Detector, image: Image.Image, levels: list[Found], min_score: float) -> ImageObjects:
+    """From each level's objects, in the image's own pixels."""
     aligner, grey = Aligner(model), cache(lambda: as_bytes(image.convert("L")))
-    found = settled(model, levels, image.size, aligner, lambda scale: model_input(grey(), scale))
+    found = settled(
+        model, levels, image.size, aligner, lambda scale: model_input(grey(), scaled_size(image.size, scale))
+    )
     return as_arrays(model, found, image.size, min_score)
 
 
@@ -133,9 +141,10 @@ def as_arrays(model: Detector, found: Found, size: tuple[int, int], min_score: f
     return ImageObjects(arrays["objects"], arrays.get("keypoint_scores"), shapes, arrays.get("flipped"))
 
 
-def _in_tiles(
-    model: Detector, pixels: Tensor, level: int, min_score: float, expected: Array | None, tile: int
+def in_tiles(
+    model: Detector, pixels: Tensor, level: int, min_score: float, expected: Array | None = None, tile: int = _TILE
 ) -> Found:
+    """One level's objects in an image of bytes (H, W, C), in its own pixels."""
     options, parts = model.options, []
     own_size, scale = (pixels.shape[1], pixels.shape[0]), level_scale(model, level)
     size, margin = scaled_size(own_size, scale), MARGIN * options.detail
@@ -144,7 +153,7 @@ def _in_tiles(
     for spans in tiles:
         start, end = np.transpose(spans)
         first, last = np.maximum(start - margin, 0), np.minimum(end + margin, size)
-        x = model_input(pixels, scale, (*first.tolist(), *last.tolist())).to(model.input_mean)
+        x = model_input(pixels, size, (*first.tolist(), *last.tolist())).to(model.input_mean)
         foreseen = None
         if expected is not None and (near := ((expected[:, :2] >= first) & (expected[:, :2] < last)).all(1)).any():
             foreseen = x.new_tensor(expected[None, near] - np.pad(first, (0, KEYPOINTS - 2)))
