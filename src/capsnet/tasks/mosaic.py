@@ -1,6 +1,7 @@
 """Laying parts of images side by side, so that a network takes them all in one pass."""
 
 import math
+import re
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,10 +21,26 @@ def packed(sizes: Array) -> Array:
     return places
 
 
-def islands_around(near: Array, margin: int) -> tuple[Array, Array]:
-    """The cells within `margin` of those that are `near`, numbered by island from 1, and each island's box."""
-    from scipy import ndimage
+def grown(cells: Array, steps: int) -> Array:
+    """A grid (..., rows, columns) in which each True has spread so many cells every way."""
+    cells = cells.copy()
+    for along in [cells, cells.swapaxes(-1, -2)] * steps:
+        along[..., 1:] |= along[..., :-1].copy()
+        along[..., :-1] |= along[..., 1:].copy()
+    return cells
 
-    islands, _ = ndimage.label(ndimage.maximum_filter(near, 2 * margin + 1))
-    boxes = [(xs.start, ys.start, xs.stop, ys.stop) for ys, xs in ndimage.find_objects(islands)]
-    return islands, np.array(boxes, int).reshape(-1, 4)
+
+def boxes_around(cells: Array) -> Array:
+    """The left, top, right and bottom (N, 4) of boxes that hold every True and share no cell, by cutting along gaps."""
+    pending, boxes = [(0, 0, *cells.shape[::-1])], []
+    while pending:
+        left, top, right, bottom = box = pending.pop()
+        within = cells[top:bottom, left:right]
+        columns, rows = _runs(within.any(0), left), _runs(within.any(1), top)
+        parts = [(x0, y0, x1, y1) for x0, x1 in columns for y0, y1 in rows]
+        (boxes if parts == [box] else pending).extend(parts)
+    return np.array(boxes, int).reshape(-1, 4)
+
+
+def _runs(line: Array, start: int) -> list[tuple[int, int]]:
+    return [(start + run.start(), start + run.end()) for run in re.finditer(b"\1+", line.tobytes())]

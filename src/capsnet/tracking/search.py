@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy import ndimage
 from scipy.spatial import KDTree
 
 from capsnet.data.store import Array
 from capsnet.data.targets import boxes
 from capsnet.data.targets.boxes import ANGLE, KEYPOINTS, LENGTH, SCORE, WIDTH
 from capsnet.tasks import ImageObjects, ObjectFinder
-from capsnet.tasks.mosaic import islands_around, packed
+from capsnet.tasks.mosaic import boxes_around, grown, packed
 from capsnet.tasks.workers import Workers
 from capsnet.tracking.motion import Linker, Links, Motion, shifted, usual_size
 
@@ -115,9 +114,8 @@ class Search:
         cell = math.ceil(size / _CELLS)
         near = np.zeros((-(-image.height // cell), -(-image.width // cell)), bool)
         near[_cells_of(expected, cell, near)] = True
-        near = ndimage.maximum_filter(near, 2 * _REACH + 1)
-        islands, crops = islands_around(near, _MARGIN)
-        crops = np.minimum(cell * crops, image.size * 2)
+        near = grown(near, _REACH)
+        crops = np.minimum(cell * boxes_around(grown(near, _MARGIN)), image.size * 2)
         places = packed(crops[:, 2:] - crops[:, :2])
         shifts = places - crops[:, :2]
         if math.prod(extent := (crops[:, 2:] + shifts).max(0).tolist()) > 0.6 * image.width * image.height:
@@ -129,8 +127,7 @@ class Search:
         centres = found.rows[:, None, :ANGLE]
         within = ((centres >= places) & (centres < crops[:, 2:] + shifts)).all(-1)
         found = _moved(found, -shifts[within.argmax(1)])
-        cells = _cells_of(found.rows, cell, near)
-        return found.take(within.any(1) & near[cells] & (islands[cells] - 1 == within.argmax(1)))
+        return found.take(within.any(1) & near[_cells_of(found.rows, cell, near)])
 
 
 def _cells_of(rows: Array, cell: int, grid: Array) -> tuple[Array, ...]:

@@ -8,7 +8,6 @@ searched.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,9 +21,9 @@ from capsnet.nn.geometric.trunk import COARSEST
 from capsnet.tasks.detection.rows import Found, taken
 from capsnet.tasks.detection.scale import as_bytes, model_input, rescaled, scaled_size
 from capsnet.tasks.detection.search import ImageObjects, at_level, concluded, find_objects, in_tiles, level_scale
-from capsnet.tasks.mosaic import islands_around, packed
+from capsnet.tasks.mosaic import boxes_around, grown, packed
 
-MOST_FRAMES, MOST_PIXELS = 24, 2**25  # that share a background
+MOST_FRAMES, MOST_PIXELS = 30, 2**25  # that share a background
 _FEWEST_FRAMES = 5
 _CHANGE = 6 / 255  # in the mean over half a cell, beyond the whole frame's change of brightness
 _FAINT = 0.6  # the share of the threshold from which something in the background may be an object in a frame
@@ -33,14 +32,6 @@ _WINDOW = 1.4  # the side of a glimpse, in its object's sizes
 _MOST_SHARE = 0.5  # of a frame, that is worth cutting out
 _MOSAIC = 2**18  # pixels
 _GREY = 0.5  # which is what a detector sees beyond an image's edge
-
-
-class _Parts(NamedTuple):
-    """What is searched of one frame. Its cells are counted with a margin around the frame."""
-
-    frame: int
-    islands: Array
-    boxes: Array  # (N, 4), in cells
 
 
 @torch.inference_mode()
@@ -65,20 +56,19 @@ class _Level:
         self.margin = math.ceil(self.reach * OBJECT_SIZE / COARSEST)
 
     def search(self) -> list[Found]:
-        found: dict[int, Found] = {}
-        waiting: list[_Parts] = []
-        for parts in self._parts():
-            waiting.append(parts)
-            if sum(_area(each.boxes) for each in waiting) * self.cell**2 >= _MOSAIC:
-                found, waiting = found | self._in_mosaic(waiting), []
+        found, waiting = dict[int, Found](), dict[int, Array]()
+        for frame, boxes in self._parts():
+            waiting[frame] = boxes
+            if sum(map(_area, waiting.values())) >= _MOSAIC:
+                found, waiting = found | self._in_mosaic(waiting), {}
         found |= self._in_mosaic(waiting) if waiting else {}
         return [
             found.get(number) or in_tiles(self.model, frame, self.level, self.min_score)
             for number, frame in enumerate(self.frames)
         ]
 
-    def _parts(self) -> Iterator[_Parts]:
-        """Of those frames of which little needs a search."""
+    def _parts(self) -> Iterator[tuple[int, Array]]:
+        """The frames of which little needs a search, each with the boxes that do. These may reach past its edges."""
         chosen = np.linspace(0, len(self.frames) - 1, _FEWEST_FRAMES).round().astype(int)
         background = _median_of_five(*(self.frames[number] for number in chosen))
         changed = self._changed(background)
@@ -89,10 +79,10 @@ class _Level:
             top, left = (max(0, int(middle - max(sides) / 2)) for middle in (y, x))
             changed[:, top : int(y + max(sides) / 2) + 1, left : int(x + max(sides) / 2) + 1] = True
         changed[:, 0, 0] |= ~changed.any((1, 2))  # no mosaic may be empty
-        for frame, near in enumerate(np.pad(changed, ((0, 0), *[(self.margin, self.margin)] * 2))):
-            islands, boxes = islands_around(near, self.margin)
-            if _area(boxes) < _MOST_SHARE * changed[0].size:
-                yield _Parts(frame, islands, boxes)
+        for frame, near in enumerate(grown(np.pad(changed, ((0, 0), *[(self.margin, self.margin)] * 2)), self.margin)):
+            boxes = (boxes_around(near) - self.margin) * self.cell
+            if _area(boxes) < _MOST_SHARE * math.prod(self.size):
+                yield frame, boxes
 
     def _changed(self, background: Tensor) -> Array:
         """Which cells (frames, rows, columns) differ from the background's."""
@@ -104,41 +94,30 @@ class _Level:
         halves = halves[:, ::2] | halves[:, 1::2]
         return halves[:, :, ::2] | halves[:, :, 1::2]
 
-    def _in_mosaic(self, each: list[_Parts]) -> dict[int, Found]:
+    def _in_mosaic(self, parts: dict[int, Array]) -> dict[int, Found]:
         """By frame. One is left out if a glimpse of one of its objects reaches into another part."""
-        boxes = np.concatenate([parts.boxes for parts in each])
-        places = packed(boxes[:, 2:] - boxes[:, :2]) * self.cell
-        owners, boxes = (
-            np.repeat(range(len(each)), [len(parts.boxes) for parts in each]),
-            (boxes - self.margin) * self.cell,
-        )
+        boxes, frames = np.concatenate(list(parts.values())), np.repeat(list(parts), list(map(len, parts.values())))
+        places = packed(boxes[:, 2:] - boxes[:, :2])
         shifts = places - boxes[:, :2]
-        mosaic = torch.full((*(boxes[:, 2:] + shifts).max(0)[::-1].tolist(), self.model.channels), _GREY, device="cpu")
-        for owner, (left, top, right, bottom), (across, down) in zip(
-            owners, boxes.clip(0, self.size * 2), shifts, strict=True
-        ):
-            x = model_input(self.frames[each[owner].frame], self.size, (left, top, right, bottom))
-            mosaic[top + down : bottom + down, left + across : right + across] = x.permute(1, 2, 0)
-        found = at_level(self.model, mosaic.permute(2, 0, 1).to(self.model.input_mean), self.level, self.min_score)
-        found["objects"] = found["objects"].double()
-        rows = found["objects"].numpy()
+        found = at_level(self.model, self._mosaic(frames, boxes, shifts), self.level, self.min_score)
+        rows = found["objects"].double().numpy()
         within = ((rows[:, None, :ANGLE] >= places) & (rows[:, None, :ANGLE] < boxes[:, 2:] + shifts)).all(2)
         part = within.argmax(1)
         rows[:, :ANGLE] -= shifts[part]
         rows[:, KEYPOINTS:] -= np.tile(shifts[part], self.model.options.keypoints)
         room = np.minimum(rows[:, :ANGLE] - boxes[part, :2], boxes[part, 2:] - rows[:, :ANGLE]).min(1)
-        is_cut, cells = (
-            room < self.reach * rows[:, SIDES].max(1),
-            (rows[:, :ANGLE] // self.cell).astype(int) + self.margin,
-        )
-        found["objects"], results = rescaled(found["objects"], self.size, self.own_size), {}
-        for number, (frame, islands, _) in enumerate(each):
-            own = np.flatnonzero(within.any(1) & (owners[part] == number))
-            # An island's box may take in some of another island, whose objects are that one's to find.
-            own = own[islands[cells[own, 1], cells[own, 0]] == part[own] - owners.searchsorted(number) + 1]
-            if not is_cut[own].any():
-                results[frame] = taken(found, torch.from_numpy(own))
-        return results
+        is_cut, owners = room < self.reach * rows[:, SIDES].max(1), np.where(within.any(1), frames[part], -1)
+        found["objects"] = rescaled(torch.from_numpy(rows), self.size, self.own_size)
+        whole = parts.keys() - set(owners[is_cut].tolist())
+        return {frame: taken(found, torch.from_numpy(np.flatnonzero(owners == frame))) for frame in whole}
+
+    def _mosaic(self, frames: Array, boxes: Array, shifts: Array) -> Tensor:
+        width, height = (boxes[:, 2:] + shifts).max(0).tolist()
+        mosaic = torch.full((height, width, self.model.channels), _GREY, device="cpu").permute(2, 0, 1)
+        for frame, box, shift in zip(frames, boxes.clip(0, self.size * 2), shifts, strict=True):
+            left, top, right, bottom = (box + np.tile(shift, 2)).tolist()
+            mosaic[:, top:bottom, left:right] = model_input(self.frames[frame], self.size, box.tolist())
+        return mosaic.to(self.model.input_mean)
 
 
 def _area(boxes: Array) -> int:
