@@ -1,6 +1,6 @@
 """Train the network that every new detector starts from, on the generated objects of shapes.py. It needs a GPU.
 
-    python benchmarks/pretrain.py    # replaces the weights in src/capsnet/models/detection/
+python benchmarks/pretrain.py    # replaces the weights in src/capsnet/models/detection/
 """
 
 import argparse

@@ -17,3 +17,10 @@ def test_the_copy_and_its_gradient(shape, monkeypatch):
     assert torch.equal(y, x.T)
     assert torch.equal(grad, upstream.T)
     assert y.is_contiguous()
+
+
+def test_chosen_rows_and_their_two_derivatives():
+    x, rows = torch.randn(5, 3, dtype=torch.float64, requires_grad=True), torch.tensor([4, 0, 4, 2])
+    assert torch.equal(module.rows_of(x, rows), x[rows])
+    assert torch.autograd.gradcheck(module.rows_of, (x, rows))
+    assert torch.autograd.gradgradcheck(module.rows_of, (x, rows))

@@ -65,6 +65,7 @@ class TrainingDefaults(NamedTuple):
         upright: The model learns poses from how its inputs lie, so the trainer must not move them.
         reconstruction_weight: In place of the 2017 paper's, scaled to the input's size.
         precision: "mixed" for a model that learns as well in 16 bits, wherever the device is faster in them.
+        pretrained: It starts from trained weights, so a few labels need few steps.
     """
 
     optimizer: Literal["adam", "muon"] = "adam"
@@ -76,6 +77,7 @@ class TrainingDefaults(NamedTuple):
     upright: bool = False
     reconstruction_weight: float | None = None
     precision: Literal["mixed"] | None = None
+    pretrained: bool = False
 
 
 @dataclass(frozen=True)

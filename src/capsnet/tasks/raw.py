@@ -50,12 +50,15 @@ def as_input(values: Array) -> Array:
     return np.ascontiguousarray(np.moveaxis(values, 0, -1)[None])
 
 
-def with_channels(x: Tensor, channels: int, greys: Sequence[float]) -> Tensor:
-    """Values (..., C) as (`channels`, ...). A grey value is the mean of the colours, weighted by `greys`."""
-    if channels == 1:
-        weights = torch.tensor(greys).index_select(0, torch.arange(x.shape[-1])).unsqueeze(1)
-        return (x.flatten(0, -2) @ (weights / weights.sum())).view(1, *x.shape[:-1])
-    return x.movedim(-1, 0).index_select(0, torch.arange(channels).minimum(torch.full((), x.shape[-1] - 1)))
+def grey(x: Tensor, shares: Sequence[float]) -> Tensor:
+    """Grey or coloured values (..., C) as (..., 1): the mean of the colours, weighted by their `shares`."""
+    weights = torch.tensor(shares).index_select(0, torch.arange(x.shape[-1])).unsqueeze(1)
+    return (x.flatten(0, -2) @ (weights / weights.sum())).view(*x.shape[:-1], 1)
+
+
+def repeated(x: Tensor, channels: int) -> Tensor:
+    """Values (C, ...) with so many channels, if they have those or only one."""
+    return x.index_select(0, torch.arange(channels).minimum(torch.full((), x.shape[0] - 1)))
 
 
 def scaled_side(side: int, scale: float | Tensor) -> int:
@@ -69,24 +72,26 @@ def scaled_side(side: int, scale: float | Tensor) -> int:
 
 
 def resampled(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Values (C, ...) at another size, by the triangle filter that `predict` uses.
+    """Values (..., C) as floats (C, *size), by the triangle filter that `predict` uses.
 
-    ONNX has such a filter, but TensorRT and OpenCV do not.
+    ONNX has such a filter, but TensorRT and OpenCV do not. Each axis is resized while it is the first, since whole rows
+    are far quicker to gather than single values, and then goes to the end.
     """
-    for length in reversed(size):
-        old, x = x.shape[-1], x.movedim(-1, 0)  # whole rows are far quicker to gather than single values
+    for length in size:
+        old = x.shape[0]
         if isinstance(old, int) and isinstance(length, int) and old == length:
+            x = x.float().movedim(0, -1)
             continue
         # Places are in units of 1 / (2 length) of a pixel, so that they are whole numbers.
-        radius, centres = 2 * torch.sym_max(old, length), (2 * torch.arange(length) + 1) * old
+        radius, centres = 2 * torch.sym_max(old, length), (2 * torch.arange(length).unsqueeze(1) + 1) * old
         count = (radius + length - 1) // length
         promise(count >= 2)
-        sources = (centres - radius + length).clamp(min=0) // (2 * length) + torch.arange(count).unsqueeze(1)
-        weights = (radius - ((2 * sources + 1) * length - centres).abs()).clamp(min=0) * (sources < old)
-        shares, rows = weights.float() / weights.sum(0).float(), x.flatten(1)
-        terms = rows.index_select(0, sources.minimum(torch.full((), old - 1)).flatten()) * shares.view(-1, 1)
-        x = terms.unflatten(0, (count, length)).sum(0).unflatten(1, x.shape[1:])
-    return x.movedim(-1, 0)
+        sources = (centres - radius + length).clamp(min=0) // (2 * length) + torch.arange(count)
+        weights = ((radius - ((2 * sources + 1) * length - centres).abs()).clamp(min=0) * (sources < old)).float()
+        rows = x.flatten(1).index_select(0, sources.minimum(torch.full((), old - 1)).flatten()).float()
+        sums = (weights / weights.sum(1, keepdim=True)).unsqueeze(1) @ rows.unflatten(0, (length, count))
+        x = sums.squeeze(1).T.unflatten(0, x.shape[1:])
+    return x
 
 
 def real_inputs(trained: TrainedModel, image: Any) -> Iterator[tuple[str, RawSample]]:

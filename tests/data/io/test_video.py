@@ -71,3 +71,13 @@ def test_a_frame_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("capsnet.data.io.raw.MAX_PIXELS", 3000)
     with pytest.raises(UnreadableError, match="64×48, larger than the limit of 3,000 pixels"):
         next(video.frames(write_video(tmp_path / "a.mp4", 1)))
+
+
+def test_a_grey_video_has_the_decoders_own_values_in_one_plane(tmp_path):
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 10, width=66, height=48, pix_fmt="yuv420p")
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(noise(48, 66), "gray")), *stream.encode()])
+    with av.open(tmp_path / "a.mp4") as container:
+        expected = next(container.decode()).to_ndarray(format="rgb24")
+    np.testing.assert_array_equal(frame(tmp_path / "a.mp4", 0), expected)
+    assert frame(tmp_path / "a.mp4", 0).strides[2] == 0 != frame(write_video(tmp_path / "b.mp4"), 0).strides[2]

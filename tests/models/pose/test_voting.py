@@ -9,6 +9,7 @@ from capsnet.models.pose.candidates import Candidates, explained_away
 from capsnet.models.pose.views import Pyramid, with_even_contrast
 from capsnet.models.pose.voting import _log_prior
 from capsnet.nn.geometric.poses import make_poses
+from capsnet.nn.geometric.refiner import sampled, view_points
 from tests.explain.subjects import digit
 
 
@@ -76,3 +77,12 @@ def test_only_an_object_that_fills_its_image_is_glimpsed_from_the_images_centre(
 def test_an_object_that_is_small_for_its_image_needs_more_evidence_up_to_a_limit(side, expected):
     frame = torch.tensor([0, 0, 1, 0, math.log(28)])
     assert _log_prior(frame, (side, side)).item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_pyramid_samples_each_view_from_its_own_level_and_is_plain_beyond_its_edges():
+    pyramid, steps = Pyramid(torch.rand(2, 3, 37, 50), 6), torch.tensor([1.0, 2.0, 5.0, 50.0])
+    frames = make_poses(*(30 * torch.randn(3, 2, 4)), (8 * steps).log())
+    points = view_points(frames, (8, 8), 8, pyramid.size)
+    each = [sampled(pyramid.levels[level], points, (8, 8))[:, k] for k, level in enumerate((0, 1, 2, 2))]
+    expected = torch.stack(each, 1) + pyramid.canvas.unsqueeze(1)
+    torch.testing.assert_close(pyramid.views(frames, (8, 8), 8), expected, atol=1e-4, rtol=0)

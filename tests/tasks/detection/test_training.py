@@ -152,3 +152,10 @@ def test_saving_spares_the_images_behind_a_table_and_no_object_still_gives_colum
         found.save(tmp_path, "images", overwrite=True)
     nothing = predictor.detect(tmp_path / "0.png", min_score=1).to_pandas()
     assert (len(nothing), list(nothing)) == (0, list(found.to_pandas()))
+
+
+def test_a_part_of_a_batch_is_drawn_alone_and_is_the_same():
+    pixels = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
+    draw = sampler(pixels, [[100, 100, 0, 48, 24, 0, 1]], {"light": 1, "pastes": 2, "any_hue": True})
+    whole, part = draw(3, 6), draw(3, 6, slice(2, 5))
+    torch.testing.assert_close((part.x, part.target), (whole.x[2:5], whole.target[2:5]))

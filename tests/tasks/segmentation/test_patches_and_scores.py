@@ -119,3 +119,11 @@ def test_two_processes_train_validate_and_test(tmp_path):
     subprocess.run(command, check=True, env=local)
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert [len(results[split]["cases"]) for split in ("val", "test")] == [3, 3]
+
+
+def test_a_part_of_a_batch_is_drawn_alone_and_is_the_same(tmp_path):
+    blobs.write_pairs(tmp_path)
+    draw = sampler(load(tmp_path), Augmentation(rotate=15, zoom=0.2, contrast=0.3), patch=(16, 16))
+    whole, part = draw(3, 6), draw(3, 6, slice(2, 5))
+    assert torch.equal(part.x, whole.x[2:5])
+    assert torch.equal(part.target, whole.target[2:5])

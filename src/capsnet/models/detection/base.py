@@ -79,6 +79,7 @@ class Detector(Model):
     """
 
     recipe = TrainingDefaults(optimizer="muon", learning_rate=0.01, batch_size=6, precision="mixed")
+    rate_from_random: ClassVar[float]  # of a pretrained recipe, for a variant that the package has no weights for
     free_options: ClassVar[tuple[str, ...]] = ("zoom", "levels", "edges", "contrast", "sizes")
     threshold: float  # the score from which an answer counts, unless a validation split chooses better
     max_objects: int | None = None  # an export with static shapes sets it on its copy: the rows of every answer
@@ -97,12 +98,9 @@ class Detector(Model):
             if len(getattr(options, name)) not in (0, num_classes):
                 raise CapsnetError(f"The option {name} needs an entry for each of the {num_classes} classes.")
         self.channels, self.symmetry = input_shape[0], options.symmetry
-        if self.starts_pretrained:
-            import os
-
-            self.recipe = self.recipe._replace(
-                learning_rate=self.recipe.learning_rate * float(os.environ.get("LR", 0.4))
-            )
+        is_stored = type(self).__module__.startswith("capsnet.") and options.width == PRETRAINED_WIDTH
+        if self.recipe.pretrained and not (is_stored and options.start == "pretrained"):
+            self.recipe = self.recipe._replace(learning_rate=self.rate_from_random, pretrained=False)
         self.input_mean.fill_(0.5)
         self.input_deviation.fill_(0.25)
         symmetries = torch.tensor(options.symmetries or (options.symmetry,) * num_classes)
@@ -115,12 +113,6 @@ class Detector(Model):
         if options.keypoints > self.regressed or options.outlines != "none":
             keypoints = options.keypoints - self.regressed
             self.decoder = PartDecoder(self.channels, options.width, keypoints, 32 + 16 * options.detail)
-
-    @property
-    def starts_pretrained(self) -> bool:
-        """Whether training begins with the package's weights. A network of the user's own has other layers."""
-        is_stored = type(self).__module__.startswith("capsnet.") and self.options.width == PRETRAINED_WIDTH
-        return is_stored and self.options.start == "pretrained"
 
     @property
     def is_static(self) -> bool:

@@ -32,7 +32,10 @@ class CenterNet(Detector):
     """
 
     Options = DetectorOptions
-    recipe = Detector.recipe._replace(learning_rate=0.005, length=1.6)  # it takes that many more steps in a minute
+    recipe = Detector.recipe._replace(
+        learning_rate=0.002, length=1.6, pretrained=True
+    )  # its steps are that much quicker
+    rate_from_random = 0.005
     threshold = 0.35
 
     def __init__(

@@ -33,9 +33,7 @@ def network() -> Voting:
 def load_pretrained(model: Detector) -> None:
     """What has no counterpart, such as the classes and the keypoints, keeps its random weights."""
     stored = network()
-    import os
-
-    stored.load_state_dict(load_file(os.environ.get("PRE", FILE)))
+    stored.load_state_dict(load_file(FILE))
     sources = dict(stored.named_modules())
     for name, layer in model.named_modules():
         match layer, sources.get(name):

@@ -61,6 +61,8 @@ class Voting(Detector):
     """Parts vote for objects at any angle, and an object that takes a vote explains it away."""
 
     Options = VotingOptions
+    recipe = Detector.recipe._replace(learning_rate=0.004, pretrained=True)
+    rate_from_random = 0.01
     threshold = 0.4
     options: VotingOptions
     free_options = (*Detector.free_options, "agreement", "glimpses", "recheck")
@@ -133,7 +135,10 @@ class Voting(Detector):
         return times_angle(poses, 1 / max(self.axis_symmetry, 1))
 
     def glimpse(self, x: Tensor, frames: Tensor) -> Glimpse:
-        poses, values, votes = self.refiner(x, frames)
+        return self._read(self.refiner.views(x, frames))
+
+    def _read(self, views: Tensor) -> Glimpse:
+        poses, values, votes = self.refiner.read(views)
         sections = [1, 1, 2, self.num_classes, 2 * self.regressed]
         presence, forwards, sides, classes, keypoints = values.split(sections, -1)
         return Glimpse(
@@ -161,7 +166,9 @@ class Voting(Detector):
         if not self.has_front:
             return frames, self.glimpse(x, frames)
         both = torch.stack([frames, frames * frames.new_tensor([1, 1, -1, -1, 1])], 2)
-        glimpse = Glimpse(*(part.unflatten(1, (-1, 2)) for part in self.glimpse(x, both.flatten(1, 2))))
+        views = self.refiner.views(x, frames)
+        views = torch.stack([views, views.flatten(3).flip(3).unflatten(3, views.shape[3:])], 2)  # rotated by 180°
+        glimpse = Glimpse(*(part.unflatten(1, (-1, 2)) for part in self._read(views.flatten(1, 2))))
         lead = (glimpse.forwards[..., 0] - glimpse.forwards[..., 1]) / 2
 
         def chosen(part: Tensor) -> Tensor:

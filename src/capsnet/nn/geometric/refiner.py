@@ -96,7 +96,10 @@ class PoseRefiner(torch.nn.Module):
         self.to(device, dtype)
 
     def forward(self, images: Tensor, frames: Tensor) -> Refined:
-        return self.read(views_from(images, frames, self.window, self.unit))
+        return self.read(self.views(images, frames))
+
+    def views(self, images: Tensor, frames: Tensor) -> Tensor:
+        return views_from(images, frames, self.window, self.unit)
 
     def read(self, views: Tensor) -> Refined:
         """The same for views (B, K, C, *window) that are already cut out."""

@@ -50,16 +50,16 @@ def detector_graph(
     name, windows = _with_objects(trained, image, size, least)
 
     def outputs(image: Tensor) -> Found:
-        x, extent = image[0].float(), (image.shape[2], image.shape[1])
+        x, extent = image[0], (image.shape[2], image.shape[1])
         if made.depth != "uint8" or made.rescales:
-            x = (255 * ((x - made.low) / (made.high - made.low)).clamp(0, 1)).round()
-        pixels = _in_channels(x, model.channels)
+            x = (255 * ((x.float() - made.low) / (made.high - made.low)).clamp(0, 1)).round()
+        pixels = _grey(x) if model.channels == 1 else x
         levels = []
         for level in range(model.options.levels):
-            small = _resized(pixels, level_scale(model, level))
+            small = _resized(pixels, level_scale(model, level), model.channels)
             found = at_level(model, small, level, least)
             levels.append(found | {"objects": rescaled(found["objects"], (small.shape[2], small.shape[1]), extent)})
-        found = settled(model, levels, extent, aligner, lambda scale: _resized(_in_channels(x, 1), scale))
+        found = settled(model, levels, extent, aligner, lambda scale: _resized(_grey(x), scale, 1))
         if "masks" in found:
             found = only(found, _is_seen(found, extent), model.is_static)
         # The centre of an outline's box is not known until it has been traced.
@@ -93,15 +93,17 @@ def _capacity(model: Detector, size: tuple[int, ...] | None, asked: Any) -> int 
     return int(asked or _MAX_OBJECTS)
 
 
-def _in_channels(x: Tensor, channels: int) -> Tensor:
-    return (raw.with_channels(x, 1, _LUMA) + 0.5).floor() if channels == 1 else raw.with_channels(x, channels, _LUMA)
+def _grey(x: Tensor) -> Tensor:
+    """(H, W, C) as (H, W, 1), rounded as Pillow does."""
+    return (raw.grey(x.float(), _LUMA) + 0.5).floor()
 
 
-def _resized(pixels: Tensor, scale: float) -> Tensor:
+def _resized(pixels: Tensor, scale: float, channels: int) -> Tensor:
     """What `model_input` gives."""
+    x = pixels.float().movedim(-1, 0)
     if scale != 1:
-        pixels = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[1:]])
-    return pixels / 255
+        x = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[:2]])
+    return raw.repeated(x, channels) / 255
 
 
 def _is_seen(found: Found, size: tuple[int, int]) -> Tensor:
@@ -134,8 +136,9 @@ def _with_objects(
             if size:
                 values = raw.window(values, size, rows[0, [Y, X]])
                 if len(values) != trained.model.channels:
-                    colours = torch.from_numpy(raw.as_input(values)[0]).float()
-                    values = _in_channels(colours, trained.model.channels).numpy().astype(values.dtype)
+                    pixels = torch.from_numpy(raw.as_input(values)[0]).float()
+                    pixels = _grey(pixels) if trained.model.channels == 1 else pixels
+                    values = raw.repeated(pixels.movedim(-1, 0), trained.model.channels).numpy().astype(values.dtype)
                 return name, [values]
             whole = np.minimum(values.shape[1:], round(_CHECKED_SIDE / scale_of(options)))
             return name, [raw.window(values, sides, rows[0, [Y, X]]) for sides in (whole, whole * 3 // 4 | 1)]

@@ -38,7 +38,8 @@ from capsnet.tasks.forward import Inputs, Progress, TrainedModel
 from capsnet.tasks.scores import Scores
 
 _EPOCHS = 5  # crops are drawn without end, so an epoch is only the stretch between two validations
-_FEWEST_STEPS, _PARTIAL_LENGTH, _LONGEST = 650, 2, 5.2
+_USUAL_STEPS, _PARTIAL_LENGTH, _LONGEST = 650, 2.4, 5.2  # for one image from random weights, and multiples of that
+_HEAD_START = 0.7
 _USUAL_CONTRAST = 0.25  # --contrast at the crops' usual change of light
 _UPRIGHT_ROTATION = 10.0
 _PLENTY = 100  # images
@@ -70,7 +71,7 @@ class Detection(Task):
         return (Templates(train) if objects_of(train).template else Survey(train)).options()
 
     def initialise(self, model: Detector) -> None:
-        if model.starts_pretrained:
+        if model.recipe.pretrained:
             load_pretrained(model)
 
     def legend(self, train: Samples) -> dict[str, Any]:
@@ -127,10 +128,10 @@ class Detection(Task):
             length *= len(truth.classes) ** 0.25 * (1.3 if truth.keypoints or truth.outlines is not None else 1)
         if truth.are_partial().any():  # it first has to find the objects that it then learns from
             length = max(length, _PARTIAL_LENGTH)
-        import os
-
-        f, p = map(float, os.environ.get("LEN", "200,1.7").split(","))
-        steps = 50 * round(f * defaults.length * min(length, _LONGEST) ** p / 50)
+        length = min(length, _LONGEST)
+        if defaults.pretrained:  # it is spared the first lessons, which count for less in a long run
+            length *= (length / _LONGEST) ** _HEAD_START
+        steps = 50 * round(_USUAL_STEPS * defaults.length * length / 50)
         return Schedule(steps // _EPOCHS * defaults.batch_size, _EPOCHS, defaults.batch_size)
 
     def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:

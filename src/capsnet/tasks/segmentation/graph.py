@@ -37,10 +37,14 @@ def segmenter_graph(trained: TrainedModel, image: Any = None, size: Any = None) 
     inputs = {"image": example} | ({"spacing": torch.tensor(fixed, dtype=torch.float64)} if takes_spacing else {})
 
     def outputs(image: Tensor, spacing: Tensor | None = None) -> dict[str, Tensor]:
-        x = raw.with_channels(image[0].float(), model.channels, (1.0, 1.0, 1.0))
+        x = raw.grey(image[0].float(), (1.0, 1.0, 1.0)) if model.channels == 1 else image[0]
         factors = scales.tolist() if spacing is None else (spacing / spacing.new_tensor(model.options.spacing)).unbind()
+        sides = list(x.shape[:-1])
         if spacing is not None or (scales != 1).any():
-            x = raw.resampled(x, list(map(raw.scaled_side, x.shape[1:], factors)))
+            x = raw.resampled(x, list(map(raw.scaled_side, sides, factors)))
+        else:
+            x = x.float().movedim(-1, 0)
+        x = raw.repeated(x, model.channels)
         scores = model(cases.in_unit_range(x, made).unsqueeze(0))[0]
         places = [along - 0.5 for along in cases.places_among(image.shape[1:-1], x.shape[1:], torch.float32)]
         mask = values[torch.stack([cases.interpolated(one, places) for one in scores.unbind()]).argmax(0)]
