@@ -72,8 +72,9 @@ def test_no_models_outline_imports_torchs_compiler():
 import sys, capsnet
 from capsnet.models.registry import outline_only
 for name in set(capsnet.list_models()) - {"backbone", "linear"}:
+    options = {"keypoints": 2} if name == "voting" else {}
     with outline_only():
-        capsnet.create_model(name, input_shape=(1, 32, 32), num_classes=3, **{"keypoints": 2} if name == "voting" else {})
+        capsnet.create_model(name, input_shape=(1, 32, 32), num_classes=3, **options)
     assert not {"torch._dynamo", "sympy"} & set(sys.modules), name
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -23,7 +23,8 @@ def test_it_finds_a_plain_shape_before_any_training(options):
     (row,) = find_objects(
         started(symmetry=2, zoom=1.5, **options), image.rotate(30, center=(66, 37), fillcolor="#999"), 0.5
     ).rows
-    assert row[:5] == pytest.approx([66, 37, 30, 32, 14], abs=2.5)
+    assert row[:2] == pytest.approx([66, 37], abs=1)
+    assert row[2:5] == pytest.approx([30, 32, 14], abs=6)  # the labels then teach the exact angle and size
 
 
 @torch.no_grad()

@@ -12,11 +12,16 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (61, 90, 3), np.uint8)
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_a_graph_and_predict_resize_as_pillow_does_but_for_its_rounding(size):
-    expected = np.array(Image.fromarray(PIXELS).resize(size[::-1], Image.Resampling.BILINEAR))
-    resized = raw.resampled(torch.tensor(PIXELS), size)
-    np.testing.assert_allclose(resized.movedim(0, 2), expected, atol=1.001)
-    torch.testing.assert_close(model_input(torch.tensor(PIXELS), size[::-1]), resized / 255)
+def test_a_graph_and_predict_resize_bytes_as_pillow_does(size):
+    """A sum that lies within a rounding error of a half may go either way."""
+    expected, pixels = (
+        np.array(Image.fromarray(PIXELS).resize(size[::-1], Image.Resampling.BILINEAR)),
+        torch.tensor(PIXELS),
+    )
+    for resized in (raw.resampled(pixels, size, rounded=True), (255 * model_input(pixels, size[::-1])).round()):
+        errors = abs(resized.movedim(0, 2).numpy() - expected)
+        assert errors.max() <= 1
+        assert errors.mean() < 0.02
 
 
 def test_a_box_of_a_resized_image_is_worked_out_alone():

@@ -32,15 +32,15 @@ def grown(cells: Array, steps: int) -> Array:
 
 def boxes_around(cells: Array) -> Array:
     """The left, top, right and bottom (N, 4) of boxes that hold every True and share no cell, by cutting along gaps."""
-    pending, boxes = [(0, 0, *cells.shape[::-1])], []
+    pending, boxes = [(0, 0, cells.shape[1], len(cells))], list[tuple[int, int, int, int]]()
     while pending:
         left, top, right, bottom = box = pending.pop()
         within = cells[top:bottom, left:right]
         columns, rows = _runs(within.any(0), left), _runs(within.any(1), top)
         parts = [(x0, y0, x1, y1) for x0, x1 in columns for y0, y1 in rows]
         (boxes if parts == [box] else pending).extend(parts)
-    return np.array(boxes, int).reshape(-1, 4)
+    return np.array(boxes, np.int64).reshape(-1, 4)
 
 
-def _runs(line: Array, start: int) -> list[tuple[int, int]]:
+def _runs(line: Array | np.bool_, start: int) -> list[tuple[int, int]]:
     return [(start + run.start(), start + run.end()) for run in re.finditer(b"\1+", line.tobytes())]

@@ -18,6 +18,7 @@ from capsnet.data.preprocess.preprocessing import Preprocessing
 from capsnet.data.store import Array
 from capsnet.errors import CapsnetError
 from capsnet.ops.internals import promise
+from capsnet.ops.resizing import HALF
 from capsnet.tasks.forward import TrainedModel
 
 _TRIED = 8  # inputs
@@ -71,16 +72,15 @@ def scaled_side(side: int, scale: float | Tensor) -> int:
     return length
 
 
-def resampled(x: Tensor, size: Sequence[int]) -> Tensor:
+def resampled(x: Tensor, size: Sequence[int], *, rounded: bool = False) -> Tensor:
     """Values (..., C) as floats (C, *size), by the triangle filter that `predict` uses.
 
-    ONNX has such a filter, but TensorRT and OpenCV do not. Each axis is resized while it is the first, since whole rows
-    are far quicker to gather than single values, and then goes to the end.
+    ONNX has such a filter, but TensorRT and OpenCV do not. With `rounded`, each axis gives whole numbers, as in Pillow.
     """
-    for length in size:
-        old = x.shape[0]
+    x = x.movedim(-1, 0)
+    for length in reversed(size):
+        old, x = x.shape[-1], x.movedim(-1, 0)  # whole rows are far quicker to gather than single values
         if isinstance(old, int) and isinstance(length, int) and old == length:
-            x = x.float().movedim(0, -1)
             continue
         # Places are in units of 1 / (2 length) of a pixel, so that they are whole numbers.
         radius, centres = 2 * torch.sym_max(old, length), (2 * torch.arange(length).unsqueeze(1) + 1) * old
@@ -90,8 +90,8 @@ def resampled(x: Tensor, size: Sequence[int]) -> Tensor:
         weights = ((radius - ((2 * sources + 1) * length - centres).abs()).clamp(min=0) * (sources < old)).float()
         rows = x.flatten(1).index_select(0, sources.minimum(torch.full((), old - 1)).flatten()).float()
         sums = (weights / weights.sum(1, keepdim=True)).unsqueeze(1) @ rows.unflatten(0, (length, count))
-        x = sums.squeeze(1).T.unflatten(0, x.shape[1:])
-    return x
+        x = ((sums + HALF).floor() if rounded else sums).squeeze(1).unflatten(1, x.shape[1:])
+    return x.float().movedim(-1, 0)
 
 
 def real_inputs(trained: TrainedModel, image: Any) -> Iterator[tuple[str, RawSample]]:

@@ -48,10 +48,16 @@ def test_recycled_results_are_ordinary_tensors(backend):
 
 
 def test_the_oldest_idle_memory_is_given_up(monkeypatch):
-    monkeypatch.setattr(runtime, "_MOST_IDLE_BYTES", 1000)
-    for count in (100, 101, 102, 103):
+    monkeypatch.setattr(runtime, "_MOST_IDLE_BYTES", 800)
+    for count in (64, 80, 96, 112):
         runtime.recycled((count,), torch.float32)
-    assert [block.nbytes // 4 for block in runtime._idle] == [101, 102, 103]
+    assert [block.nbytes // 4 for block in runtime._idle] == [80, 96, 112]
+
+
+def test_a_block_serves_any_size_a_little_below_its_own():
+    address = runtime.recycled((112,), torch.float32).data_ptr()
+    again = runtime.recycled((10, 10), torch.float32)
+    assert (again.data_ptr(), again.untyped_storage().nbytes()) == (address, 400)
 
 
 def test_kept_spectra_follow_every_change_to_the_weight(monkeypatch):

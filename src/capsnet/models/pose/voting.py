@@ -139,11 +139,12 @@ class Pose(PoseModel):
         trust, looks = (support / sure).clamp(1e-2, 1.0) * kept, self.options.looks
         if not is_large:
             return self._read(pyramid, frames, trust, kept, looks), levels
-        # In a larger image most candidates are plainly nothing. The rest have further to go, as the votes are less sure.
+        # Most of a larger image's candidates are plainly nothing. The rest have further to go, from unsure votes.
         first = self._read(pyramid, frames, trust, kept, 1)
         is_hopeful = first.presence >= _WORTH_MORE_GLIMPSES
         chosen = indices_of(is_hopeful.any(0), is_exporting())
-        again = self._read(pyramid, *(x.index_select(1, chosen) for x in (frames, trust, kept)), 2 * looks, closer=True)
+        frames, trust, kept = (values.index_select(1, chosen) for values in (frames, trust, kept))
+        again = self._read(pyramid, frames, trust, kept, 2 * looks, closer=True)
         objects = Candidates(*(updated(old, new, chosen, is_hopeful) for old, new in zip(first, again, strict=True)))
         return explained_away(objects), levels
 

@@ -102,7 +102,7 @@ def _resized(pixels: Tensor, scale: float, channels: int) -> Tensor:
     """What `model_input` gives."""
     x = pixels.float().movedim(-1, 0)
     if scale != 1:
-        x = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[:2]])
+        x = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[:2]], rounded=True)
     return raw.repeated(x, channels) / 255
 
 

@@ -79,15 +79,14 @@ def model_input(pixels: Tensor, size: Sequence[int], box: Sequence[int] | None =
     """Bytes (H, W, C) at this width and height, as (C, H, W) in 0..1. Only a `box` of that is worked out."""
     height, width = pixels.shape[:2]
     left, top, right, bottom = box or (0, 0, *size)
-    down = resizing.Filter(*(each[top:bottom] for each in _filter(height, size[1], 1 / 255)))
-    across = resizing.Filter(*(each[left:right] for each in _filter(width, size[0], 1)))
+    down = resizing.Filter(*(each[top:bottom] for each in _filter(height, size[1])))
+    across = resizing.Filter(*(each[left:right] for each in _filter(width, size[0])))
     return resizing.resized(pixels, down, across).permute(2, 0, 1)
 
 
 @lru_cache(maxsize=256)
-def _filter(old: int, new: int, gain: float) -> resizing.Filter:
-    sources, weights = (torch.from_numpy(each.T.copy()) for each in taps(old, new, old / new)[:2])
-    return resizing.Filter(sources, weights * gain)
+def _filter(old: int, new: int) -> resizing.Filter:
+    return resizing.Filter(*(torch.from_numpy(each.T.copy()) for each in taps(old, new, old / new)[:2]))
 
 
 def rescaled(rows: Rows, source: Sequence[int], target: Sequence[int]) -> Rows:

@@ -38,8 +38,9 @@ from capsnet.tasks.forward import Inputs, Progress, TrainedModel
 from capsnet.tasks.scores import Scores
 
 _EPOCHS = 5  # crops are drawn without end, so an epoch is only the stretch between two validations
-_USUAL_STEPS, _PARTIAL_LENGTH, _LONGEST = 650, 2.4, 5.2  # for one image from random weights, and multiples of that
-_HEAD_START = 0.7
+_USUAL_STEPS, _MOST_STEPS = 650, 3400  # from random weights: for one image, and for any number
+_HEAD_START = 450  # steps that pretrained weights save
+_PARTIAL_LENGTH = 2
 _USUAL_CONTRAST = 0.25  # --contrast at the crops' usual change of light
 _UPRIGHT_ROTATION = 10.0
 _PLENTY = 100  # images
@@ -128,10 +129,9 @@ class Detection(Task):
             length *= len(truth.classes) ** 0.25 * (1.3 if truth.keypoints or truth.outlines is not None else 1)
         if truth.are_partial().any():  # it first has to find the objects that it then learns from
             length = max(length, _PARTIAL_LENGTH)
-        length = min(length, _LONGEST)
-        if defaults.pretrained:  # it is spared the first lessons, which count for less in a long run
-            length *= (length / _LONGEST) ** _HEAD_START
-        steps = 50 * round(_USUAL_STEPS * defaults.length * length / 50)
+        saved = _HEAD_START / len(truth.classes) if defaults.pretrained else 0  # classes are still learnt from nothing
+        steps = min(_USUAL_STEPS * length - saved, _MOST_STEPS)
+        steps = 50 * round(steps * defaults.length / 50)
         return Schedule(steps // _EPOCHS * defaults.batch_size, _EPOCHS, defaults.batch_size)
 
     def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:
