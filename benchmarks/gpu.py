@@ -1,4 +1,4 @@
-"""Everything to find out on a new card: the GPU tests, a short training of each task, and the speed of the kernels.
+"""All to find out on a new card: the GPU tests, a short training of each task, and the speed of kernels and steps.
 
     python benchmarks/gpu.py                  # writes build/benchmarks/gpu/, and the tables of docs/gpu.md
     python benchmarks/gpu.py speed --cases em # a part; the page is left alone
@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import report
-from gpu_jobs import CASES, TRAININGS
+from gpu_jobs import CASES, STEPPED, TRAININGS
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ("tests", "training", "speed")
+PARTS = ("tests", "training", "speed", "steps")
 TESTS = [
     *("tests/ops/routing/test_triton.py", "tests/ops/routing/test_card.py", "tests/ops/local", "tests/ops/sweep"),
-    *("tests/routing/test_fused.py", "tests/inference/test_devices.py", "-k", "not compile_and_fit and not cpu"),
+    *("tests/routing/test_fused.py", "tests/inference/test_devices.py", "tests/ops/test_squash.py"),
+    *("tests/training/test_replay.py", "-k", "not compile_and_fit and not cpu"),
 ]
 
 
@@ -58,6 +59,14 @@ def training_table(results: dict[str, Any]) -> str:
     return report.markdown(["Task", "Model", "Steps", "Score on held-out data"], rows, labels=2)
 
 
+def steps_table(results: dict[str, Any]) -> str:
+    rows = []
+    for model, seconds in results.items():
+        times = [f"{1e3 * seconds[way]:.1f}" if seconds else "failed" for way in ("launched", "replayed")]
+        rows.append([f"`{model}`", STEPPED[model], *times])
+    return report.markdown(["Model", "Batch", "From Python, ms", "From graphs, ms"], rows, labels=2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of: {', '.join(PARTS)}")
@@ -74,9 +83,10 @@ def main() -> None:
         raise SystemExit(f"PyTorch cannot use the device {options.device}. {folder / 'machine.log'} says why.")
 
     def start_all(part: str, names: Any) -> dict[str, subprocess.Popen[str]]:
-        return {x: start(folder, x, jobs, part, options.device, x) for x in names if part in options.parts}
+        return {x: start(folder, f"{part}-{x}", jobs, part, options.device, x) for x in names if part in options.parts}
 
     timings, trainings = start_all("speed", options.cases), start_all("training", TRAININGS)
+    stepping = start_all("steps", STEPPED)
     lines, failed = [f"{machine}."], []
     if "tests" in options.parts:
         workers = str(min(8, os.cpu_count() or 1))
@@ -87,15 +97,17 @@ def main() -> None:
     print(*lines, flush=True)
     scores = {name: answer(process) for name, process in trainings.items()}
     print(training_table(scores), flush=True)
-    for process in timings.values():
+    for process in (*timings.values(), *stepping.values()):
         assert process.stdout is not None
         process.stdout.readline()  # it has compiled, and waits for its turn
     speeds = {name: answer(process) for name, process in timings.items()}
-    print(speed_table(speeds))
+    steps = {name: answer(process) for name, process in stepping.items()}
+    print(speed_table(speeds), steps_table(steps), sep="\n")
 
-    tables = {"speed": f"{speed_table(speeds)}\n\n{' '.join(lines)}", "training": training_table(scores)}
+    tables = {"card": " ".join(lines), "speed": speed_table(speeds), "training": training_table(scores)}
+    tables["steps"] = steps_table(steps)
     (folder / "tables.md").write_text("\n\n".join(tables.values()) + "\n", encoding="utf-8")
-    if failed := failed + [name for name, result in (scores | speeds).items() if result is None]:
+    if failed := failed + [name for part in (scores, speeds, steps) for name in part if part[name] is None]:
         raise SystemExit(f"These failed: {', '.join(failed)}. Their logs are in {folder}.")
     if options.device != "cpu" and set(options.parts) == set(PARTS) and speeds.keys() == CASES.keys():
         report.update_page(ROOT / "docs" / "gpu.md", tables)

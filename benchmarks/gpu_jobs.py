@@ -4,7 +4,9 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,15 @@ TRAININGS = {  # the task, the score and the steps
     "small": ("classification", "accuracy", 300),
     "voting": ("detection", "recall", 150),
     "caps-unet": ("segmentation", "dice", 150),
+}
+STEPPED = {  # whose training steps are timed, and on what
+    "small": "128 images of 28×28",
+    "sabour": "128 images of 28×28",
+    "pose": "128 images of 28×28",
+    "framed-pose": "128 images of 28×28",
+    "voting": "6 crops of 80×80",
+    "caps-unet": "4 patches of 128×128",
+    "unet": "2 patches of 96×96×96",
 }
 
 
@@ -118,6 +129,61 @@ def training(device: str, model: str) -> float:
         return capsnet.evaluate(capsnet.load(folder / "run", device="cpu"), data[1])[score]
 
 
+def steps(device: str, model: str) -> dict[str, float]:
+    """The seconds of a whole step of `train`, with its batch: replayed from graphs, and launched from Python."""
+    import capsnet
+    from capsnet.training.run import replay
+
+    class Stopwatch(capsnet.Callback):
+        def __init__(self) -> None:
+            self.marks: list[tuple[int, float]] = []
+
+        def on_step(self, step: int, loss: float) -> None:
+            self.marks.append((step, time.perf_counter()))
+            if len(self.marks) == 4:
+                raise StopIteration
+
+    def seconds() -> float:
+        with suppress(StopIteration):
+            capsnet.train(data, model=model, device=device, verbose=False, callbacks=[watch := Stopwatch()], **options)
+        (first, start), (last, end) = watch.marks[1], watch.marks[-1]
+        return (end - start) / (last - first)
+
+    with tempfile.TemporaryDirectory() as folder:
+        data, options = _stepped_on(model, Path(folder))
+        seconds()  # which compiles
+        print("ready", flush=True)
+        input()
+        replayed = seconds()
+        replay._EAGER_CALLS = sys.maxsize
+        return {"replayed": replayed, "launched": seconds()}
+
+
+def _stepped_on(model: str, folder: Path) -> tuple[Any, dict[str, Any]]:
+    import nibabel
+    import numpy as np
+
+    from capsnet.cli import demo
+
+    rng = np.random.default_rng(0)
+    if model == "voting":
+        demo._write_scenes(folder, range(2), keys=12)
+        return folder / "labels.csv", {"steps": 1000}
+    if model == "caps-unet":
+        demo._write_masks(folder, range(4))
+        return folder, {"steps": 1000, "model_options": {"patch": (128, 128)}}
+    if model == "unet":
+        ball = np.linalg.norm(np.indices((128,) * 3) - 64.0, axis=0) < 30
+        for part, values in (
+            ("imagesTr", np.float32(ball + rng.normal(size=ball.shape))),
+            ("labelsTr", np.uint8(ball)),
+        ):
+            (folder / part).mkdir()
+            nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / part / "ball.nii")
+        return folder, {"steps": 1000, "model_options": {"patch": (96, 96, 96)}}
+    return (rng.integers(0, 256, (20_000, 28, 28), np.uint8), rng.integers(0, 10, 20_000)), {"batch_size": 128}
+
+
 def machine(device: str) -> str:
     import torch
     import triton
@@ -127,4 +193,8 @@ def machine(device: str) -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps({"speed": speed, "training": training, "machine": machine}[sys.argv[1]](*sys.argv[2:])))
+    print(
+        json.dumps(
+            {"speed": speed, "steps": steps, "training": training, "machine": machine}[sys.argv[1]](*sys.argv[2:])
+        )
+    )

@@ -87,3 +87,11 @@ def test_running_out_of_memory_is_no_verdict():
     with pytest.raises(torch.OutOfMemoryError):
         verified("first", trial_of(exhausted)[0], OPERAND)
     assert verified("first", trial_of(product)[0], OPERAND)
+
+
+def test_a_check_within_another_is_declined_and_does_not_wait_for_it():
+    x, answers = torch.ones(2), []
+    inner = operators.Trial(lambda given: given["x"], lambda given: given["x"], {"x": (2,)})
+    outer = inner._replace(ours=lambda given: answers.append(operators.verified("inner", inner, x)) or given["x"])
+    assert operators.verified("outer", outer, x)
+    assert answers == [False]

@@ -24,6 +24,7 @@ Layer = Callable[[dict[str, Tensor]], Tensor]
 _passed: set[tuple[torch.device, Hashable, bool]] = set()
 _failed: set[torch.device] = set()  # one failure is reason to distrust every variant
 _lock = threading.Lock()
+_CHECKER = "capsnet check"  # the name of the thread that tries a variant
 
 
 def define_operator(name: str, schema: str, function: Callable[..., Any], fake: Any) -> Any:
@@ -97,6 +98,8 @@ class Trial(NamedTuple):
 
 def verified(variant: Hashable, trial: Trial, *operands: Tensor | None) -> bool:
     """Whether this variant of the kernels gives the reference's results where the operands are. It is tried once."""
+    if threading.current_thread().name.startswith(_CHECKER):  # another variant's trial, which holds the lock
+        return False
     tensors = [x for x in operands if x is not None]
     device, gradients = tensors[0].device, torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     # A check has to wait for its result, which a graph cannot do.
@@ -109,7 +112,7 @@ def verified(variant: Hashable, trial: Trial, *operands: Tensor | None) -> bool:
 
 def _check(variant: Hashable, trial: Trial, device: torch.device, gradients: bool) -> None:
     # A new thread is free of the caller's modes: no_grad, autocast, torch.func, checkpointing's hooks and the rest.
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1, _CHECKER) as thread:
         try:
             fault = thread.submit(_find_fault, trial, device, gradients).result()
         except torch.OutOfMemoryError:

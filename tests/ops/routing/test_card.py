@@ -12,6 +12,10 @@ from tests.ops.routing.operands import assert_close, draw, expected, results
 pytestmark = pytest.mark.filterwarnings("error:capsnet's Triton kernels")
 
 
+def has_checked_sweeps():
+    return any(variant[0] != "squash" for _, variant, _ in operators._passed)
+
+
 def step(operands, backend="auto"):
     """As `results`, with no copy from the host."""
     parents = ops.dynamic_routing(**operands, backend=backend)
@@ -39,7 +43,7 @@ def test_a_whole_layer_under_autocast(card, dtype):
     operands = draw(128, 1152, 10, 8, 16, device=card)
     with torch.autocast("cuda", dtype):
         found = results(operands, "auto")
-    assert operators._passed
+    assert has_checked_sweeps()
     assert_close(found, expected(operands), tolerance=1e-4)
 
 
@@ -62,7 +66,7 @@ def test_a_step_replays_from_a_graph(card, warmed):
         step(operands, warmed)
     with torch.cuda.graph(graph, stream=stream):
         replayed = step(operands)
-    assert bool(operators._passed) == (warmed == "auto")
+    assert has_checked_sweeps() == (warmed == "auto")
     with torch.no_grad():
         operands["u"].sin_()
     graph.replay()

@@ -1,5 +1,6 @@
 """The votes of a layer, as an object that need not store them."""
 
+import copy
 from typing import Any, Self, cast
 
 import torch
@@ -81,13 +82,15 @@ class Votes:
         Where kernels serve the layer, `agreement` and `squared_distances` then store nothing. They return a stand-in
         that records the rule's arithmetic, and the sums over the children run it.
         """
-        votes = self._copy()
+        if torch.compiler.is_compiling():  # no kernel is traced, and torch 2.11 could not trace the copy
+            return self
+        votes = copy.copy(self)
         votes._is_fused = True
         return votes
 
     def of(self, children: Tensor) -> Self:
         """The votes of other children in the same places, in float32 or wider, as a rule that squares them needs."""
-        votes = self._copy()
+        votes = copy.copy(self)
         votes._dtype = torch.promote_types(self._dtype, torch.float32)
         votes.children, votes.weight = children.to(votes._dtype), self.weight.to(votes._dtype)
         votes._stored, votes._kernels = {}, {}
@@ -169,13 +172,6 @@ class Votes:
     def share_out(self, logits: Tensor) -> Tensor:
         """The softmax of logits (B, I, J) over all the parents that see a child: in a local layer, across windows."""
         return logits.softmax(-1)
-
-    def _copy(self) -> Self:
-        """The compiler of torch 2.11 cannot trace `copy.copy`."""
-        votes = object.__new__(type(self))
-        for name, value in vars(self).items():
-            setattr(votes, name, value)
-        return votes
 
     def _sum_distances(self, wanted: DistanceSum, centres: Tensor, scales: Tensor) -> Tensor:
         function = wanted.reference if self.backend == "reference" or is_exporting() else wanted.in_chunks
