@@ -27,6 +27,11 @@ def has_hooks(layer: torch.nn.Module) -> bool:
     return any((layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks))
 
 
+def own_tensors(layer: torch.nn.Module) -> list[Tensor | None]:
+    """Its parameters and then its buffers, several times as fast as by their names."""
+    return [*layer._parameters.values(), *layer._buffers.values()]
+
+
 def backward_call() -> int:
     """A number that tells the present call of `backward` from all others."""
     return torch._C._current_graph_task_id()

@@ -83,6 +83,11 @@ def reading_options(values: Mapping[str, object]) -> DataOptions:
     return DataOptions(**vars(parse_settings(ReadingOptions, values, "option")))
 
 
+def evaluating(model: Any) -> Any:
+    """`model.eval()`, which is slow to change nothing."""
+    return model.eval() if any(layer.training for layer in model.modules()) else model
+
+
 def batch_size(model: Model) -> int:
     return max(1, min(_LARGEST_BATCH, _BATCH_VALUES // math.prod(model.input_shape)))
 

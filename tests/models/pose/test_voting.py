@@ -70,7 +70,7 @@ def test_only_an_object_that_fills_its_image_is_glimpsed_from_the_images_centre(
     glimpse, x = model.glimpse, np.pad(np.roll(digit(4), right, 1), margin) / 255
     model.glimpse = lambda pyramid, at, *rest: frames.append(at) or glimpse(pyramid, at, *rest)
     model(torch.tensor(x, dtype=torch.float32)[None, None])
-    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * (7 if margin else 2)
+    assert [bool((at[..., :2] == 0).all(-1).any()) for at in frames] == [is_centred] * (5 if margin else 2)
 
 
 @pytest.mark.parametrize(("side", "expected"), [(28, 0), (56, 0), (112, -math.log(2)), (896, -1.5)])

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from capsnet.errors import CapsnetError, format_shape
 from capsnet.models.base import Model, TrainingDefaults
-from capsnet.nn.geometric.poses import centres, compose, from_placements, to_placements
+from capsnet.nn.geometric.poses import compose, from_placements, grid_points, to_placements
 from capsnet.nn.geometric.refiner import PartDecoder, views_from
 from capsnet.nn.geometric.selection import indices_of
 from capsnet.nn.geometric.trunk import COARSEST, STRIDE
@@ -207,7 +207,7 @@ def _pooled(x: Tensor, step: int) -> Tensor:
 
 def grid_places(size: tuple[int, int], step: int, like: Tensor) -> Tensor:
     """The x and y (I, 2) of a centred grid of points, row by row."""
-    return torch.stack(torch.broadcast_tensors(*centres(size, step, like)), -1).flatten(0, 1)
+    return grid_points(size, step, like)[:2].T.contiguous()
 
 
 def cell_places(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from capsnet.nn.geometric.poses import centres
+from capsnet.nn.geometric.poses import grid_points
 from capsnet.nn.geometric.refiner import sampled, view_points, views_from
 from capsnet.nn.geometric.trunk import COARSEST
 
@@ -35,7 +35,7 @@ class Pyramid:
     def whole(self, step: float, size: tuple[int, int]) -> Tensor:
         """A centred, upright window (B, C, *size) whose samples are `step` pixels apart."""
         level = self.levels[level_for(step)]
-        x, y = torch.broadcast_tensors(*centres(size, 1, level))
+        x, y, _ = grid_points(size, 1, level).unflatten(1, size)
         grid = torch.stack([x * (2 * step / self.size[1]), y * (2 * step / self.size[0])], -1)
         return functional.grid_sample(level, grid.expand(level.shape[0], -1, -1, -1), align_corners=False) + self.canvas
 
@@ -115,8 +115,7 @@ def with_even_contrast(views: Tensor, is_ink: bool) -> Tensor:
     if not is_ink:
         return torch.cat([even, plain], -3)
     side = views.shape[-1]
-    x, y = centres((side, side), 1, views)
-    middle = (-(x.square() + y.square()) / (0.16 * side**2)).exp()
+    middle = (grid_points((side, side), 1, views)[:2].square().sum(0) / (-0.16 * side**2)).exp().view(side, side)
     sign = 1 - 2 * ((centred * middle).sum(axes, keepdim=True) < 0).to(views.dtype)
     return torch.cat([even * sign, _with_ink_lifted(plain * sign)], -3)
 

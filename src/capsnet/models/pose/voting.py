@@ -138,13 +138,13 @@ class Pose(PoseModel):
         sure = _SURE_IF_ALONE if self.options.class_evidence and not is_large else _SURE_SUPPORT
         trust, looks = (support / sure).clamp(1e-2, 1.0) * kept, self.options.looks
         if not is_large:
-            return self._read(pyramid, frames, trust, kept, looks), levels
+            return self._read(pyramid, frames, trust, kept, looks)[0], levels
         # Most of a larger image's candidates are plainly nothing. The rest have further to go, from unsure votes.
-        first = self._read(pyramid, frames, trust, kept, 1)
+        first, glimpse = self._read(pyramid, frames, trust, kept, 1)
         is_hopeful = first.presence >= _WORTH_MORE_GLIMPSES
         chosen = indices_of(is_hopeful.any(0), is_exporting())
-        frames, trust, kept = (values.index_select(1, chosen) for values in (frames, trust, kept))
-        again = self._read(pyramid, frames, trust, kept, 2 * looks, closer=True)
+        frames, trust, kept, *parts = (values.index_select(1, chosen) for values in (frames, trust, kept, *glimpse))
+        again = self._read(pyramid, frames, trust, kept, 2 * looks, Glimpse(*parts))[0]
         objects = Candidates(*(updated(old, new, chosen, is_hopeful) for old, new in zip(first, again, strict=True)))
         return explained_away(objects), levels
 
@@ -193,26 +193,32 @@ class Pose(PoseModel):
             return self.voter.vote(maps.to(seen.dtype))
 
     def _read(
-        self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, count: int, closer: bool = False
-    ) -> Candidates:
-        """Each glimpse corrects the frame, and the next is from the other end, so that neither end is favoured."""
-        upright, glimpses, ends, corrected = self.options.upright, [], [], []
-        is_centred = _is_centred(frames, pyramid.size)
+        self, pyramid: Pyramid, frames: Tensor, trust: Tensor, kept: Tensor, count: int, first: Glimpse | None = None
+    ) -> tuple[Candidates, Glimpse]:
+        """Each glimpse corrects the frame, and the next is from the other end, so that neither end is favoured.
 
-        def glimpse_from(frames: Tensor, end: int) -> Tensor:
+        Given the `first` glimpse, it goes on from there, and ends with two closer ones. It also returns the first.
+        """
+        upright, is_centred = self.options.upright, _is_centred(frames, pyramid.size)
+        glimpses, corrected = [first] if first else [], []
+
+        def placed(frames: Tensor) -> Tensor:
             frames = times_angle(frames, 0) if upright else frames
-            frames = torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
-            glimpses.append(glimpse := self.glimpse(pyramid, frames if end > 0 else _negated(frames, 2), is_centred))
-            ends.append(end * glimpse.forwards)
-            return compose(frames, glimpse.poses if end > 0 else _negated(glimpse.poses, 0))
+            return torch.cat([frames[..., :2] * ~is_centred, frames[..., 2:]], -1)
 
         for number in range(count):
-            corrected.append(frames := glimpse_from(frames, -1 if number % 2 else 1))
+            frames, is_reversed = placed(frames), number % 2
+            if number == len(glimpses):
+                glimpses.append(self.glimpse(pyramid, _negated(frames, 2) if is_reversed else frames, is_centred))
+            poses = glimpses[number].poses
+            corrected.append(frames := compose(frames, _negated(poses, 0) if is_reversed else poses))
         glimpse, last = glimpses[-1], torch.stack(corrected[-2:], -1)
         frames = mean_pose(last, torch.ones_like(last[..., 0, :]))
-        if closer:  # which shows less of the background
-            for end in (1, -1):
-                glimpse_from(torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1), end)
+        if first:
+            closer = placed(torch.cat([frames[..., :4], frames[..., 4:] - _CLOSER], -1))  # shows less of the background
+            both = self.glimpse(pyramid, torch.cat([closer, _negated(closer, 2)], 1), is_centred.repeat(1, 2, 1))
+            glimpses += map(Glimpse._make, zip(*(part.chunk(2, 1) for part in both), strict=True))
+        ends = [-one.forwards if number % 2 else one.forwards for number, one in enumerate(glimpses)]
         aligned = glimpses[1:] if len(glimpses) > 2 else glimpses  # the first is from the votes' frame
         classes, forwards = torch.stack([glimpse.classes for glimpse in aligned]).mean(0), torch.stack(ends).mean(0)
         if self.options.multi_label:
@@ -223,7 +229,7 @@ class Pose(PoseModel):
         logits = torch.stack([glimpse.presence for glimpse in glimpses]).mean(0) + _log_prior(frames, pyramid.size)
         presence = trust * logits.sigmoid()
         forwards = torch.full_like(forwards, math.inf) if upright else forwards
-        return Candidates(frames, glimpse.sides, presence, chances, forwards, content, kept)
+        return Candidates(frames, glimpse.sides, presence, chances, forwards, content, kept), glimpses[0]
 
     def glimpse(self, pyramid: Pyramid, frames: Tensor, is_centred: Tensor) -> Glimpse:
         """What is seen at each of the frames (B, K, 5). One that `is_centred` (B, K, 1) lies at its object's centre.

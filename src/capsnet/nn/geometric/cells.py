@@ -15,7 +15,7 @@ from torch.types import Device
 
 from capsnet.nn.geometric.capsules import agreement, mean_pose, squared_distance
 from capsnet.nn.geometric.detector import TURNS
-from capsnet.nn.geometric.poses import centres, take
+from capsnet.nn.geometric.poses import grid_points, take
 from capsnet.nn.geometric.trunk import STRIDE
 from capsnet.ops.internals import promise
 
@@ -84,8 +84,7 @@ class CellVoter(torch.nn.Conv2d):
 
     def vote(self, maps: Tensor) -> CellVotes:
         outputs = functional.conv2d(maps, self.carried()).flatten(2).contiguous()
-        x, y = centres((maps.shape[2], maps.shape[3]), STRIDE, outputs)
-        places = torch.stack(torch.broadcast_tensors(x, y)).flatten(1) + outputs[:, :2] * (self.size / 4)
+        places = grid_points((maps.shape[2], maps.shape[3]), STRIDE, outputs)[:2] + outputs[:, :2] * (self.size / 4)
         angle = outputs[:, 2:4] if self.symmetry else outputs[:, 2:4] * 0 + self.carriers[0, :2, :1]  # cos 0, sin 0
         log_size, sides, logits = (outputs[:, 4:] + self.offsets.unsqueeze(1)).split([1, 2, 1], 1)
         votes = torch.cat([places, angle, log_size.clamp(-3, 3) + math.log(self.size)], 1)

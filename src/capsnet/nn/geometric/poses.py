@@ -5,13 +5,17 @@ x runs right and y down, in pixels from the image's centre. The angle is counter
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from capsnet.ops.operators import is_eager
+
 _PIXELS_IN_A_UNIT = 16.0  # keeps a place from swamping the other numbers of a capsule
+_MOST_KEPT = 2**16  # points in a grid
 POSE_DIM = 5
 
 
@@ -101,6 +105,24 @@ def centres(size: tuple[int, int], step: float, like: Tensor) -> tuple[Tensor, T
     """The x (W,) and y (H, 1) of a centred grid of points, `step` pixels apart."""
     y, x = ((torch.arange(side, device=like.device, dtype=like.dtype) - (side - 1) / 2) * step for side in size)
     return x, y.unsqueeze(1)
+
+
+def grid_points(size: tuple[int, int], step: float, like: Tensor) -> Tensor:
+    """The same points, row by row, as (3, H·W): their x, their y, and ones. They must not be changed."""
+    if like.is_cpu and is_eager(like) and size[0] * size[1] <= _MOST_KEPT:
+        return _kept_points(tuple(size), step, like.dtype)
+    return _points(size, step, like)
+
+
+def _points(size: Sequence[int], step: float, like: Tensor) -> Tensor:
+    x, y = torch.broadcast_tensors(*centres((size[0], size[1]), step, like))
+    return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+
+
+@lru_cache(maxsize=32)
+def _kept_points(size: tuple[int, ...], step: float, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be saved by later calls
+        return _points(size, step, torch.empty(0, dtype=dtype, device="cpu"))
 
 
 def view_from(images: Tensor, frames: Tensor, size: tuple[int, int]) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.types import Device
 
 from capsnet.nn.geometric.capsules import agreement, mean_pose, squared_distance
-from capsnet.nn.geometric.poses import POSE_DIM, centres, make_poses
+from capsnet.nn.geometric.poses import POSE_DIM, centres, grid_points, make_poses
 from capsnet.nn.geometric.trunk import COARSEST, Stage, channels_last
 from capsnet.ops.checks import without_autocast
 
@@ -34,12 +34,10 @@ def view_points(frames: Tensor, size: tuple[int, int], unit: float, extent: Sequ
     x, y, cos, sin, log_scale = frames.unbind(-1)
     step = log_scale.exp() / unit
     across, up = step * cos, step * sin
-    right, down = torch.broadcast_tensors(*centres(size, 1, frames))
-    points = torch.stack([right, down, torch.ones_like(right)]).flatten(1)
     to_x = torch.stack([across, up, x], -1) * (2 / extent[1])
     to_y = torch.stack([-up, across, y], -1) * (2 / extent[0])
     with without_autocast(frames.device):
-        return torch.stack([to_x, to_y], -2) @ points
+        return torch.stack([to_x, to_y], -2) @ grid_points(size, 1, frames)
 
 
 def sampled(images: Tensor, points: Tensor, size: tuple[int, int]) -> Tensor:

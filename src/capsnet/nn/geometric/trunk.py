@@ -9,6 +9,7 @@ from torch.nn import Sequential, functional
 from capsnet.nn.convolution import normalised
 from capsnet.nn.geometric.detector import TURNS, QuarterTurnConvolution
 from capsnet.ops.convolution.frozen import FrozenConvolution
+from capsnet.ops.internals import own_tensors
 from capsnet.ops.normalisation import batch_norm_activation
 
 STRIDE = 4  # pixels from cell to cell
@@ -17,6 +18,8 @@ COARSEST = 8  # an image's sides must be multiples of this
 
 def channels_last(x: Tensor) -> Tensor:
     """`contiguous` would leave a grey image as it is, and every layer after it would then rearrange its maps."""
+    if torch.compiler.is_exporting():  # another runtime has layouts of its own
+        return x
     return x.permute(0, 2, 3, 1).flatten().view(x.shape[0], *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)
 
 
@@ -64,10 +67,11 @@ class Stage(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layer, norm = self.convolution, self.norm
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or layer.weight.is_inference():
+        weight = layer.weight
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or weight.is_inference():
             self._folded = None
             return norm(layer(x)) if isinstance(norm, SharedNorm) else normalised(layer(x), norm, "relu")
-        sources: list[Any] = [layer.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
+        sources: list[Any] = [weight, *own_tensors(norm)[:4]]
         state = [(values.data_ptr(), values._version) for values in sources]
         if self._folded is None or self._folded[0] != state:
             gain, bias, mean, variance = (values.repeat(self.turns) for values in sources[1:])

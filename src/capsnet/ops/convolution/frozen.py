@@ -26,6 +26,7 @@ _TILE = 4  # outputs along each side
 _BLOCK, _ROWS = 12, 6  # tiles that are taken through together, and how many of them share each weight that is loaded
 _MOST_VECTORS = LANES // 4  # of sums for each of those, which with the operands fill the registers
 _FEWEST_LANES, _MOST_DIRECT = 8, 4  # channels
+_USUAL_WORK = 2**19  # numbers. Asking for one size saves making a view for each layer
 _GRAIN = 2**20  # multiply-adds of the direct sum that are worth waking a thread for
 
 
@@ -79,11 +80,11 @@ class FrozenConvolution:
         x, rows, columns = x.permute(0, 2, 3, 1), height // layer.stride, width // layer.stride
         y = recycled((batch, rows, columns, layer.out_channels), x.dtype)
         tiles, weights = batch * -(-rows // _TILE) * -(-columns // _TILE), (self.laid_out, self.bias)
-        parts = parts_for(y.numel() * self.weight[0].numel(), _GRAIN)
+        parts = parts_for(batch * rows * columns * self.weight.numel(), _GRAIN)
         if layer.is_direct:
             _direct(layer)(parts, batch, height, width, functional.pad(x, (0, 0, 1, 1, 1, 1)).contiguous(), y, *weights)
         else:
-            work = scratch("frozen convolution", (parts * _work_size(layer),))
+            work = scratch("frozen convolution", (max(parts * _work_size(layer), _USUAL_WORK),))
             _winograd(layer)(parts, tiles, height, width, x.contiguous(), y, *weights, work)
         return y.permute(0, 3, 1, 2)
 

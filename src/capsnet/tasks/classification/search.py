@@ -13,7 +13,7 @@ from capsnet.data.preprocess.preprocessing import Preprocessing
 from capsnet.data.store import Array
 from capsnet.nn import CapsuleOutput
 from capsnet.tasks.classification.hints import draw_classes, inverted, mean_squared_error, present_classes
-from capsnet.tasks.forward import Inputs, TrainedModel, batch_size, input_batches
+from capsnet.tasks.forward import Inputs, TrainedModel, batch_size, evaluating, input_batches
 from capsnet.tasks.results import Record
 
 _FAMILIAR_SHARE = 0.99  # of the validation samples lie at or under the threshold
@@ -33,7 +33,7 @@ class Search:
     """The inputs, read for a trained model. With `invert`, dark and light are swapped."""
 
     def __init__(self, trained: TrainedModel, inputs: Inputs, invert: bool = False) -> None:
-        self.trained, self.model, self.inputs = trained, trained.model.eval(), inputs
+        self.trained, self.model, self.inputs = trained, evaluating(trained.model), inputs
         self.edit = self._inverted if invert else None
         self.samples = inputs.read(self._preprocessing(), self.edit)
 

@@ -28,7 +28,7 @@ from capsnet.formatting import counted, table_lines
 from capsnet.tasks.detection.frames import MOST_FRAMES, MOST_PIXELS, find_in_frames
 from capsnet.tasks.detection.scale import check_enlargement
 from capsnet.tasks.detection.search import ImageObjects, find_objects
-from capsnet.tasks.forward import Inputs, TrainedModel
+from capsnet.tasks.forward import Inputs, TrainedModel, evaluating
 from capsnet.tasks.results import Record, Result, Write
 from capsnet.tasks.workers import Workers
 
@@ -182,7 +182,7 @@ class ObjectFinder:
     def __init__(
         self, trained: TrainedModel, min_score: float | None = None, region: Any = None, pixel_size: str | None = None
     ) -> None:
-        self.model, self.threshold = trained.model.eval(), least_score(trained, min_score)
+        self.model, self.threshold = evaluating(trained.model), least_score(trained, min_score)
         self.device = self.model.input_mean.device
         self.legend = replace(legend_of(trained), pixel_size=None if pixel_size is None else _measure(pixel_size))
         self.region = None if region is None else _region(region)
