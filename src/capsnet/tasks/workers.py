@@ -23,6 +23,7 @@ class Workers:
     def __init__(self, device: torch.device, most: int = _MOST) -> None:
         self.threads, self.most, self.is_used = torch.get_num_threads(), most, False
         count = min(most, self.threads) if device.type == "cpu" else 1
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.pool = ThreadPoolExecutor(count, initializer=self._start, initargs=(self.threads // count,))
 
     def __enter__(self) -> Self:
@@ -53,3 +54,5 @@ class Workers:
         self.is_used = True
         torch.get_num_threads()  # a thread's first call takes the shared number, and would undo the next line
         torch.set_num_threads(threads)
+        if self.stream is not None:  # or it could read weights that the caller's stream is still writing
+            torch.cuda.set_stream(self.stream)

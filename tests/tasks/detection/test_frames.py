@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import capsnet
 from capsnet.data.catalogue.generated.keys import draw_scene, draw_video
@@ -26,7 +25,7 @@ def clip():
 
 def searched(model, pixels, monkeypatch, min_score=0.4):
     """The objects in each frame, checked against a whole search, and how many frames were searched whole."""
-    images, whole, in_tiles = list(map(Image.fromarray, pixels.clip(0, 255).astype(np.uint8))), [], frames.in_tiles
+    images, whole, in_tiles = pixels.clip(0, 255).astype(np.uint8).transpose(0, 3, 1, 2), [], frames.in_tiles
     monkeypatch.setattr(frames, "in_tiles", lambda *given: whole.append(given[3] == min_score) or in_tiles(*given))
     monkeypatch.setattr(frames, "find_objects", lambda *given: whole.append(True) or find_objects(*given))
     each = frames.find_in_frames(model, images, min_score)

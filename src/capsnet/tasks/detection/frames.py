@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from capsnet.data.store import Array
@@ -35,14 +34,14 @@ _GREY = 0.5  # which is what a detector sees beyond an image's edge
 
 
 @torch.inference_mode()
-def find_in_frames(model: Detector, images: Sequence[Image.Image], min_score: float) -> list[ImageObjects]:
-    """As `find_objects` for each of the frames, which have one size."""
+def find_in_frames(model: Detector, images: Sequence[Array], min_score: float) -> list[ImageObjects]:
+    """As `find_objects` for each of the frames (C, H, W), which have one size."""
     # Faint objects differ too little from their background, and weak answers may lie anywhere.
     if len(images) < _FEWEST_FRAMES or model.options.contrast != 1 or min_score < _LEAST_SCORE:
         return [find_objects(model, image, min_score) for image in images]
     frames = list(map(as_bytes, images))
     levels = [_Level(model, frames, level, min_score).search() for level in range(model.options.levels)]
-    return [concluded(model, image, list(own), min_score) for image, *own in zip(images, *levels, strict=True)]
+    return [concluded(model, frame, list(own), min_score) for frame, *own in zip(frames, *levels, strict=True)]
 
 
 class _Level:

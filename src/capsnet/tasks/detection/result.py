@@ -216,6 +216,7 @@ def detect_each(
             return [Detections(trained=trained, unreadable={block[0].name: block[0].error})]
         images = [as_image(given.values) for given in block]
         check_enlargement(block[0].name, images[0].width * images[0].height, trained.model.options.zoom)
+        each = find_in_frames(finder.model, [given.values for given in block], finder.threshold)
         return [
             Detections(
                 trained=trained,
@@ -225,9 +226,7 @@ def detect_each(
                 images=[image],
                 pixel_sizes=[finder.legend.pixel_size],
             )
-            for given, image, found in zip(
-                block, images, find_in_frames(finder.model, images, finder.threshold), strict=True
-            )
+            for given, image, found in zip(block, images, each, strict=True)
         ]
 
     with Workers(finder.device) as workers:

@@ -62,9 +62,10 @@ def as_tensor(image: Image.Image) -> Tensor:
     return as_bytes(image).permute(2, 0, 1) / 255
 
 
-def as_bytes(image: Image.Image) -> Tensor:
-    """(H, W, C)."""
-    return torch.from_numpy(np.atleast_3d(np.array(image)))
+def as_bytes(image: Image.Image | Array) -> Tensor:
+    """(H, W, C), from an image or from its bytes (C, H, W)."""
+    values = image.transpose(1, 2, 0) if isinstance(image, np.ndarray) else np.atleast_3d(np.array(image))
+    return torch.from_numpy(np.require(values, requirements="CW"))
 
 
 def scaled_size(size: Sequence[int], scale: float) -> tuple[int, int]:

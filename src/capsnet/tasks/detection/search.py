@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from capsnet.data.dataset.originals import as_image
 from capsnet.data.store import Array
 from capsnet.data.targets.boxes import ANGLE, KEYPOINTS, LABEL, LENGTH, SCORE, SIDES, WIDTH
 from capsnet.models.detection.base import OBJECT_SIZE, Detector
@@ -49,26 +50,33 @@ class ImageObjects(NamedTuple):
 
 @torch.inference_mode()
 def find_objects(
-    model: Detector, image: Image.Image, min_score: float = 0.01, *, expected: Array | None = None, tile: int = _TILE
+    model: Detector,
+    image: Image.Image | Array,
+    min_score: float = 0.01,
+    *,
+    expected: Array | None = None,
+    tile: int = _TILE,
 ) -> ImageObjects:
     """Those that score `min_score` or more and have their centres in the image, best first, in its own pixels.
 
     Args:
+        image: An image, or its bytes (C, H, W).
         expected: Rows where objects may lie, as a tracker foresees them. They compete with the model's own.
         tile: About the longest side of a tile without its margins, in the model's pixels.
     """
     pixels = as_bytes(image)
     levels = [in_tiles(model, pixels, level, min_score, expected, tile) for level in range(model.options.levels)]
-    return concluded(model, image, levels, min_score)
+    return concluded(model, pixels, levels, min_score)
 
 
-def concluded(model: Detector, image: Image.Image, levels: list[Found], min_score: float) -> ImageObjects:
-    """From each level's objects, in the image's own pixels."""
-    aligner, grey = Aligner(model), cache(lambda: as_bytes(image.convert("L")))
-    found = settled(
-        model, levels, image.size, aligner, lambda scale: model_input(grey(), scaled_size(image.size, scale))
+def concluded(model: Detector, pixels: Tensor, levels: list[Found], min_score: float) -> ImageObjects:
+    """From each level's objects in an image of bytes (H, W, C), in its own pixels."""
+    size, grey = (
+        (pixels.shape[1], len(pixels)),
+        cache(lambda: as_bytes(as_image(pixels.permute(2, 0, 1).numpy()).convert("L"))),
     )
-    return as_arrays(model, found, image.size, min_score)
+    found = settled(model, levels, size, Aligner(model), lambda scale: model_input(grey(), scaled_size(size, scale)))
+    return as_arrays(model, found, size, min_score)
 
 
 def level_scale(model: Detector, level: int) -> float:

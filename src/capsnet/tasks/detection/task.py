@@ -6,15 +6,16 @@ After the keypoints come the V points of the outline, if the model gives one.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.data import LabelledData, Samples
+from capsnet.data import Samples
 from capsnet.data.dataset.originals import as_image
 from capsnet.data.preprocess.augmentation import Augmentation
+from capsnet.data.store import Array
 from capsnet.data.targets.boxes import SCORE, SIDES
 from capsnet.data.targets.objects import Objects
 from capsnet.errors import CapsnetError, Failure
@@ -36,6 +37,10 @@ from capsnet.tasks.detection.search import find_objects
 from capsnet.tasks.detection.template import Templates
 from capsnet.tasks.forward import Inputs, Progress, TrainedModel
 from capsnet.tasks.scores import Scores
+from capsnet.tasks.workers import Workers
+
+if TYPE_CHECKING:  # it brings the reader of every format
+    from capsnet.data import LabelledData
 
 _EPOCHS = 5  # crops are drawn without end, so an epoch is only the stretch between two validations
 _USUAL_STEPS, _MOST_STEPS = 650, 3400  # from random weights: for one image, and for any number
@@ -134,7 +139,7 @@ class Detection(Task):
         steps = 50 * round(steps * defaults.length / 50)
         return Schedule(steps // _EPOCHS * defaults.batch_size, _EPOCHS, defaults.batch_size)
 
-    def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:
+    def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
         """The crops' own changes, in the terms of the flags."""
         usual = _crop_augmentation(objects_of(data.train))
         if not objects_of(data.train).template:
@@ -190,14 +195,20 @@ class Detection(Task):
         return super().reading_options(trained) | own
 
     def infer(self, trained: TrainedModel, samples: Samples, progress: Progress | None = None) -> Iterator[Tensor]:
-        for index in range(len(samples)):
-            found = find_objects(trained.model.eval(), as_image(samples.original(index)))
+        model = trained.model.eval()
+
+        def outputs(image: Array) -> Tensor:
+            found = find_objects(model, image)
             rows = found.rows
             if found.outlines is not None:
                 rows = np.hstack([rows, outline_points(found.outlines).view(float)])
-            yield torch.nn.functional.pad(torch.from_numpy(rows).float(), (0, 0, 0, 1)).unsqueeze(0)
-            if progress:
-                progress("Scoring", index + 1, len(samples))
+            return torch.nn.functional.pad(torch.from_numpy(rows).float(), (0, 0, 0, 1)).unsqueeze(0)
+
+        with Workers(model.input_mean.device) as workers:
+            for done, rows in enumerate(workers.map(outputs, map(samples.original, range(len(samples)))), 1):
+                yield rows
+                if progress:
+                    progress("Scoring", done, len(samples))
 
     def score(self, trained: TrainedModel, outputs: Tensor, samples: Samples) -> dict[str, Any]:
         return ObjectEvaluation(self, trained, samples, outputs).with_intervals()

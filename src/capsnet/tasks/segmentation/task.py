@@ -6,14 +6,14 @@ Masks are too large to keep, so an output is a comparison with the truth, (N, J,
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from capsnet.data import LabelledData, Samples
+from capsnet.data import Samples
 from capsnet.data.preprocess.augmentation import Augmentation
 from capsnet.data.store import Array
 from capsnet.data.targets.masks import IGNORED, Masks
@@ -29,6 +29,9 @@ from capsnet.tasks.segmentation.cases import MaskLegend, in_unit_range, legend_o
 from capsnet.tasks.segmentation.graph import segmenter_graph
 from capsnet.tasks.segmentation.patches import ON_A_CLASS, PatchSampler
 from capsnet.tasks.segmentation.result import Segmentations, segment_each
+
+if TYPE_CHECKING:  # it brings the reader of every format
+    from capsnet.data import LabelledData
 
 # For images and for volumes. Two CPU cores set the sizes; --model-options and --steps take larger ones.
 _PATCH_PIXELS = {2: 128**2, 3: 40**3}
@@ -112,7 +115,7 @@ class Segmentation(Task):
         batch_size = min(defaults.batch_size, 4 if rank == 2 else 2)
         return Schedule(max(1, round(steps / 50)) * 50 // _EPOCHS * batch_size, _EPOCHS, batch_size)
 
-    def augmentation(self, data: LabelledData, epochs: float, difficulty: float) -> Augmentation:
+    def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
         """A mirror would swap the left kidney for the right, and classes that are only numbered may be those."""
         masks = masks_of(data.train)
         words = {word.casefold() for name in masks.classes for word in _WORD.findall(str(name))}
