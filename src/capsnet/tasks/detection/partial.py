@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from capsnet.data import Samples
 from capsnet.data.dataset.originals import as_image, read_original
@@ -33,10 +32,10 @@ from capsnet.errors import CapsnetError
 from capsnet.formatting import counted
 from capsnet.models.base import Batch
 from capsnet.models.detection.base import OBJECT_SIZE, Detector
-from capsnet.nn.geometric.poses import centres
 from capsnet.tasks.detection.labels import OUTLINE_POINTS, objects_of, outline_points
+from capsnet.tasks.detection.likeness import are_alike, colour_match, colours_of, likeness_of, patches_of
 from capsnet.tasks.detection.sampler import REJECTED, CropSampler
-from capsnet.tasks.detection.scale import Warp, WorkingImages, rescaled, resized, scale_of
+from capsnet.tasks.detection.scale import WorkingImages, rescaled, resized, scale_of
 from capsnet.tasks.detection.search import find_objects
 
 _ROUNDS = (0.1, 0.17, 0.24, 0.32, 0.4, 0.5, 0.6, 0.7, 0.8)  # the shares of a run at which partial labels are revised
@@ -47,11 +46,11 @@ _LEVELS = (0.6, 0.8)  # what answers are measured against, as the labelled objec
 _SURE, _DOUBTFUL, _PLAIN = (0.9, 0.75), 0.55, 0.9  # shares of that level; an early mistake would breed others
 _LEAST_SCORE, _ZOOM, _AGREED = 0.15, 0.75, 0.25  # answers at two zooms agree within this share of their size
 _ALIKE, _BONUS = 0.6, 2.0  # a correlation with the usual object counts from here, and raises a score at this rate
-_LEAST_SPREAD, _OTHER_HUE = 0.05, 0.7  # distances between the marks' log colours
+_OTHER_HUE = 0.7  # a distance between the marks' log colours
 _FOUND_TO_MARKS = 3  # how many times as often found objects are drawn as marks, at most
 _PIXELS_A_STEP = 1000  # that each search may take, at the model's scale
 _TILE, _MOST_UNMARKED = 900, 16  # the longest side of a tile at that scale, and how many without a mark are learnt
-_COMPARED, _PATCH = 300, 12
+_COMPARED = 300
 
 T = TypeVar("T")
 
@@ -88,7 +87,7 @@ class RevisingSampler:
             self.images = WorkingImages(self._read, sizes, self.images.channels, self.options, budget)
         self.augmentation = labelled.augmentation
         if self.is_partial and self.images.channels == 3 and len(self.truth.classes) == 1 and self.augmentation.light:
-            colours = _colours(self._patches(self._examples(list(range(len(self.tiles))))))
+            colours = colours_of(patches_of(self.images, self._examples(list(range(len(self.tiles))))))
             if len(colours) and torch.cdist(colours, colours).max() > _OTHER_HUE:  # or the rarer hues would be lost
                 self.augmentation = replace(self.augmentation, any_hue=True)
         layout = [tile[:3] for tile in self.tiles], [path.name for path in self.truth.unlabelled]
@@ -109,17 +108,17 @@ class RevisingSampler:
         scores = np.concatenate([[], *(scores for scores, _ in searched.values())])
         usual = float(np.median(scores)) if len(scores) else self.usual
         level, examples = np.interp(usual, (0, 1), _LEVELS), self._examples(chosen)
-        known, labels = self._patches(examples), np.array([row[LABEL] for _, row in examples])
+        known, labels = patches_of(self.images, examples), np.array([row[LABEL] for _, row in examples])
         for number, (_, rows) in searched.items():
             if self.tiles[number].complete is None:
                 rows = rows[rows[:, SCORE] >= _PLAIN * level]
                 rows[:, SCORE] = IGNORED
-                found[number] = rows[_are_alike(self._patches([(number, row) for row in rows]), known)]
+                found[number] = rows[are_alike(patches_of(self.images, [(number, row) for row in rows]), known)]
             else:
-                patches = self._patches([(number, row) for row in rows])
-                likeness, reversed_likeness = _likeness(patches, rows, known, labels)
+                patches = patches_of(self.images, [(number, row) for row in rows])
+                likeness, reversed_likeness = likeness_of(patches, rows, known, labels)
                 evidence = rows[:, SCORE] * (1 + _BONUS * (likeness - _ALIKE).clip(min=0))
-                evidence *= np.where(likeness > _ALIKE, 1, _colour_match(patches, known))
+                evidence *= np.where(likeness > _ALIKE, 1, colour_match(patches, known))
                 has_front = model.symmetries.cpu().numpy()[rows[:, LABEL].astype(int)] == 1
                 is_reversed = has_front & (reversed_likeness > likeness)  # once learnt, a wrong head confirms itself
                 rows[(evidence < _at(step / steps, _SURE) * level) | is_reversed, SCORE] = IGNORED
@@ -237,63 +236,10 @@ class RevisingSampler:
         chosen = sorted(set(numbers) & set(labelled)) or labelled[:1]
         return _spread([(n, row) for n in chosen for row in self.tiles[n].rows if row[SCORE] > 0], _COMPARED)
 
-    def _patches(self, objects: list[tuple[int, Array]]) -> Tensor:
-        """Rows of tiles as small images in their own frames, (N, S, S, C)."""
-        patches, middle = np.zeros((len(objects), _PATCH, _PATCH, len(self.images.mode))), _PATCH * (1.5 + 1.5j)
-        for patch, (number, row) in zip(patches, objects, strict=True):
-            factor = np.exp(1j * np.radians(row[ANGLE])) * 2.5 * _PATCH / max(*row[SIDES], 1)
-            warp = Warp(1, 1j).times(factor).taking(complex(*row[:ANGLE]), middle)
-            patch[:] = np.atleast_3d(np.asarray(self.images.warped(number, warp, (3 * _PATCH,) * 2).reduce(3)))
-        return torch.from_numpy(patches[..., : self.images.channels])
-
 
 def _at(progress: float, ends: tuple[float, float]) -> float:
     """Between the values for the first round and the last."""
     return float(np.interp(progress, (_ROUNDS[0], _ROUNDS[-1]), ends))
-
-
-def _likeness(patches: Tensor, rows: Array, known: Tensor, labels: Array) -> tuple[Array, Array]:
-    """How each answer's disc correlates in grey with the mean of its class, as it lies and once rotated by 180°.
-
-    The best answers join the marks in that mean.
-    """
-    discs = _within(torch.cat([patches, known]), 0.5).mean(2)
-    discs = functional.normalize(discs - discs.mean(1, keepdim=True), dim=1)
-    classes = torch.from_numpy(np.append(rows[:, LABEL], labels)).long()
-    weights = torch.from_numpy(np.append(rows[:, SCORE] ** 5, np.ones(len(known))))
-    means = discs.new_zeros(int(classes.numpy().max(initial=0)) + 1, discs.shape[1])
-    means = functional.normalize(means.index_add_(0, classes, discs * weights[:, None]), dim=1)
-    as_found, rotated = ((each * means[classes]).sum(1)[: len(rows)].numpy() for each in (discs, discs.flip(1)))
-    return as_found, rotated
-
-
-def _colour_match(patches: Tensor, known: Tensor) -> Array:
-    """1 for a hue and saturation within the marks' own range, and less beyond it."""
-    colours, usual = _colours(patches), _colours(known)
-    spread = (usual - usual.mean(0)).norm(dim=1).mean() + _LEAST_SPREAD
-    distances = torch.cdist(colours, usual).amin(1) / spread
-    return (1.5 - distances / 2).clamp(0.3, 1).numpy()
-
-
-def _colours(patches: Tensor) -> Tensor:
-    """The log colour (N, C) in the middle of each, less its brightness."""
-    logs = (_within(patches, 0.3).mean(1) + 16).log()
-    return logs - logs.mean(1, keepdim=True)
-
-
-def _within(patches: Tensor, radius: float) -> Tensor:
-    """The pixels (N, I, C) that lie within this share of a patch's side from its centre."""
-    return patches[:, torch.hypot(*centres((_PATCH, _PATCH), 1, patches)) < radius * _PATCH]
-
-
-def _are_alike(patches: Tensor, known: Tensor) -> Array:
-    """Which are as near to a known patch, in some quarter rotation, as most known patches are to another."""
-    if len(known) < 2:
-        return np.zeros(len(patches), bool)
-    patches, known = (each - each.mean((1, 2), keepdim=True) for each in (patches, known))
-    rotated = torch.stack([known.rot90(quarters, (1, 2)).flatten(1) for quarters in range(4)])
-    among, between = (torch.cdist(each.flatten(1)[None], rotated).amin(0) for each in (known, patches))
-    return (between.amin(1) <= among.fill_diagonal_(math.inf).amin(1).quantile(0.9)).numpy()
 
 
 def _scores_at(rows: Array, answers: Array, reach: float = 0.5) -> Array:

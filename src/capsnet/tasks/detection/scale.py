@@ -65,7 +65,7 @@ def as_tensor(image: Image.Image) -> Tensor:
 def as_bytes(image: Image.Image | Array) -> Tensor:
     """(H, W, C), from an image or from its bytes (C, H, W)."""
     values = image.transpose(1, 2, 0) if isinstance(image, np.ndarray) else np.atleast_3d(np.array(image))
-    return torch.from_numpy(np.require(values, requirements="CW"))
+    return torch.from_numpy(np.require(values, requirements=("C", "W")))
 
 
 def scaled_size(size: Sequence[int], scale: float) -> tuple[int, int]:
