@@ -11,6 +11,7 @@ from capsnet.data import DataOptions, load_data
 from capsnet.data.targets.boxes import IGNORED, SCORE
 from capsnet.models.detection.voting import Voting, VotingOptions
 from capsnet.tasks.detection import metrics, partial
+from capsnet.tasks.detection.likeness import colour_match
 from capsnet.tasks.detection.scale import rescaled
 from capsnet.tasks.detection.search import ImageObjects
 from capsnet.tasks.registry import get_task
@@ -177,8 +178,8 @@ def test_colours_match_within_the_marks_own_range_at_any_brightness():
         return torch.tensor(colours).double()[:, None, None].expand(-1, 12, 12, 3)
 
     answers = patches((90, 130, 80), (200, 200, 200))
-    among_greens = partial._colour_match(answers, patches((60, 85, 55), (50, 75, 45), (70, 95, 60)))
-    among_many = partial._colour_match(answers, patches((200, 40, 40), (40, 200, 40), (40, 40, 200)))
+    among_greens = colour_match(answers, patches((60, 85, 55), (50, 75, 45), (70, 95, 60)))
+    among_many = colour_match(answers, patches((200, 40, 40), (40, 200, 40), (40, 40, 200)))
     assert among_greens[0] == 1
     assert among_greens[1] < 0.5
     assert among_many.min() > 0.9
