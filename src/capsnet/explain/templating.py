@@ -69,16 +69,19 @@ def confusion_image(confusion: ArrayLike) -> str:
 
 def curve_image(history: list[dict[str, Any]], lines: dict[str, str], kept: int) -> str:
     """The entries of `history` that `lines` names, by epoch. Importing Matplotlib would take a tenth of a short run."""
-    epochs, values = [record["epoch"] for record in history], np.array([[one[key] for one in history] for key in lines])
-    heights = _ticks(float(values.min()), float(values.max()))
+    epochs = [record["epoch"] for record in history]
+    values = np.array([[record[key] for record in history] for key in lines], float)
+    known = values[np.isfinite(values)].tolist() or [0]
+    slack = 0 if min(known) < max(known) else 0.01 * (abs(known[0]) or 1)  # a flat line goes in the middle
+    heights = _ticks(min(known) - slack, max(known) + slack)
 
     def across(epoch: float) -> float:
         return round(float(np.interp(epoch, (epochs[0], epochs[-1]), (76, 440))), 1)
 
     def down(value: float) -> float:
-        return round(float(np.interp(value, (heights[0], heights[-1]), (216, 14))), 1)
+        return round(float(np.interp(value, (heights[0], heights[-1]), (216, 28))), 1)
 
-    points = [list(zip(map(across, epochs), map(down, own), strict=True)) for own in values]
+    points = [[(across(x), down(y)) for x, y in zip(epochs, own, strict=True) if np.isfinite(y)] for own in values]
     svg = render(
         "curve.svg",
         grey=GREY,
