@@ -7,6 +7,7 @@ import msgspec
 
 from capsnet.errors import CapsnetError, format_shape
 from capsnet.models import CapsuleModel, Detector, Model, Segmenter, registry
+from capsnet.models.detection.pretrained import load_pretrained
 from capsnet.models.pose import PoseModel
 from capsnet.settings import field_names
 
@@ -43,6 +44,7 @@ def create_model(
         input_shape: The shape of one input: (C, L), (C, H, W) or (C, Z, H, W). A pretrained model has its own.
         num_classes: The number of classes. If a pretrained model has another, the layers that depend on it start anew.
         pretrained: Give it the weights that come with the package. `small` and `pose` have them, from MNIST.
+            `voting` and `centernet` have a start for training, from generated shapes, which suits any sizes.
         backend: The routing's back end. "reference" also makes every convolution direct.
         **options: The fields of the model's `Options`, such as `routing` and `iterations`. The `backbone` model's
             `backbone` is a pretrained model's name, or any module that returns features.
@@ -51,15 +53,20 @@ def create_model(
         The model, a `torch.nn.Module` in training mode. A classifier maps a batch in 0..1 to a
         `capsnet.nn.CapsuleOutput`.
     """
-    registry.MODELS.get(name)
-    if pretrained:
+    is_detector = issubclass(registry.MODELS.get(name), Detector)
+    if pretrained and not is_detector:
         return _pretrained(name, input_shape, num_classes, backend, options)
     if input_shape is None or num_classes is None:
         raise CapsnetError(
-            f"A new model needs its sizes, as in create_model({name!r}, input_shape=(1, 28, 28), num_classes=10). "
-            "For trained weights, pass pretrained=True."
+            f"A new model needs its sizes, as in create_model({name!r}, input_shape=(1, 28, 28), num_classes=10)."
+            + ("" if is_detector else " For trained weights, pass pretrained=True.")
         )
-    return registry.create_model(name, input_shape=input_shape, num_classes=num_classes, backend=backend, **options)
+    model = registry.create_model(name, input_shape=input_shape, num_classes=num_classes, backend=backend, **options)
+    if pretrained and isinstance(model, Detector):
+        if not model.has_stored_start:
+            raise CapsnetError("Only voting and centernet have a pretrained start. Leave their width and start out.")
+        load_pretrained(model)
+    return model
 
 
 def _pretrained(
@@ -68,7 +75,8 @@ def _pretrained(
     from capsnet.inference.predictor import load  # a new model needs nothing of data
 
     if name not in _PRETRAINED:
-        raise CapsnetError(f"The {name} model comes without weights. These have them: {', '.join(_PRETRAINED)}.")
+        others = ", ".join([*_PRETRAINED, "voting", "centernet"])
+        raise CapsnetError(f"The {name} model comes without weights. These have them: {others}.")
     source = load(_PRETRAINED[name]).model
     if input_shape is not None and tuple(input_shape) != source.input_shape:
         raise CapsnetError(

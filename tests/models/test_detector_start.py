@@ -54,3 +54,13 @@ def test_a_random_start_keeps_its_weights_and_learns_faster_for_longer(options):
     assert not model.refiner.bias.any()
     assert (model.recipe.pretrained, model.recipe.learning_rate) == (False, 0.01)
     assert (started().recipe.pretrained, started().recipe.learning_rate) == (True, 0.004)
+
+
+def test_a_created_model_has_the_recipe_of_the_weights_that_it_holds():
+    sizes = {"input_shape": (3, 80, 80), "num_classes": 1}
+    plain, pretrained = (capsnet.create_model("voting", pretrained=asked, **sizes) for asked in (False, True))
+    assert (plain.recipe.pretrained, plain.recipe.learning_rate) == (False, 0.01)
+    assert pretrained.recipe == started().recipe
+    torch.testing.assert_close(pretrained.trunk.state_dict(), started().trunk.state_dict())
+    with pytest.raises(capsnet.CapsnetError, match="Leave their width and start out"):
+        capsnet.create_model("voting", pretrained=True, width=8, **sizes)

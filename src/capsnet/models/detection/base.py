@@ -79,7 +79,7 @@ class Detector(Model):
     """
 
     recipe = TrainingDefaults(optimizer="muon", learning_rate=0.01, batch_size=6, precision="mixed")
-    rate_from_random: ClassVar[float]  # of a pretrained recipe, for a variant that the package has no weights for
+    rate_from_random: ClassVar[float]  # of a pretrained recipe, until the stored weights are loaded
     free_options: ClassVar[tuple[str, ...]] = ("zoom", "levels", "edges", "contrast", "sizes")
     threshold: float  # the score from which an answer counts, unless a validation split chooses better
     max_objects: int | None = None  # an export with static shapes sets it on its copy: the rows of every answer
@@ -99,7 +99,8 @@ class Detector(Model):
                 raise CapsnetError(f"The option {name} needs an entry for each of the {num_classes} classes.")
         self.channels, self.symmetry = input_shape[0], options.symmetry
         is_stored = type(self).__module__.startswith("capsnet.") and options.width == PRETRAINED_WIDTH
-        if self.recipe.pretrained and not (is_stored and options.start == "pretrained"):
+        self.has_stored_start = self.recipe.pretrained and is_stored and options.start == "pretrained"
+        if self.recipe.pretrained:
             self.recipe = self.recipe._replace(learning_rate=self.rate_from_random, pretrained=False)
         self.input_mean.fill_(0.5)
         self.input_deviation.fill_(0.25)

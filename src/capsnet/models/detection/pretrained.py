@@ -32,6 +32,7 @@ def network() -> Voting:
 @torch.no_grad()
 def load_pretrained(model: Detector) -> None:
     """What has no counterpart, such as the classes and the keypoints, keeps its random weights."""
+    model.recipe = type(model).recipe
     stored = network()
     stored.load_state_dict(load_file(FILE))
     sources = dict(stored.named_modules())

@@ -77,7 +77,7 @@ class Detection(Task):
         return (Templates(train) if objects_of(train).template else Survey(train)).options()
 
     def initialise(self, model: Detector) -> None:
-        if model.recipe.pretrained:
+        if model.has_stored_start:
             load_pretrained(model)
 
     def legend(self, train: Samples) -> dict[str, Any]:

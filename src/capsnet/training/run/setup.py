@@ -238,6 +238,7 @@ def _fine_tuned(parent: Predictor, data: LabelledData, options: Options, context
     free |= _needed_options(parent.model, data, "The model to start from")
     after = msgspec.structs.replace(before, num_classes=len(data.classes), options=before.options | free)
     model, weights = after.create(options.backend or "auto", context.backbone), parent.model.state_dict()
+    get_task(data.task).initialise(model)
     if data.classes != parent.classes:
         with outline_only():
             larger = msgspec.structs.replace(before, num_classes=before.num_classes + 1)
