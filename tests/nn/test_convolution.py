@@ -41,6 +41,7 @@ STRIDED_POINTS = """
 import copy, torch
 from capsnet import nn
 torch.set_num_threads(2)
+torch.manual_seed(0)
 cases = [(nn.Convolution(2, n, 7, 1, stride=2), torch.randn(3, 6, 8, n).movedim(-1, 1)) for n in (1, 4)]
 for kind in (nn.CapsuleTypeConv, nn.CapsuleTypeConvTranspose):
     for options in ({}, {"shared": False}, {"dilation": 2}):

@@ -3,11 +3,11 @@ import sys
 import pytest
 import torch
 
-from capsnet.ops.squash import polar, squash
+from capsnet.ops.squash import length_of, polar, squash
 from tests.ops.routing.operands import assert_close, differentiate, poisoned_buffers
 
 module = sys.modules["capsnet.ops.squash"]
-FUNCTIONS = {"squash": squash, "polar": lambda s: torch.cat(polar(s), -1)}
+FUNCTIONS = {"squash": squash, "length": length_of, "polar": lambda s: torch.cat(polar(s), -1)}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -135,3 +135,10 @@ def test_a_fused_iteration_says_what_it_cannot_do():
         logits.softmax(0)
     with pytest.raises(CapsnetError, match=r"19×24×4.*shape 3"):
         logits + torch.ones(3)
+
+
+@pytest.mark.parametrize("routing", ["distance", "scaled-distance"])
+def test_distances_too_many_to_store_are_worked_out_again(routing, monkeypatch):
+    monkeypatch.setattr(fused, "MOST_KEPT", 0)
+    monkeypatch.delattr(fused.Pairwise, "stored")
+    check(nn.CapsuleLinear(12, 4, 3, 5, routing=routing), 0.3 * torch.randn(7, 12, 4))

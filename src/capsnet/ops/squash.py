@@ -53,6 +53,13 @@ def polar(s: Tensor) -> tuple[Tensor, Tensor]:
     return _OnCapsules.apply(partial(_run, emit_polar), _polar, widened(s))
 
 
+def length_of(s: Tensor) -> Tensor:
+    """The length that `polar` gives."""
+    if not _prefers_kernels(s):
+        return _length(widened(s))[0]
+    return _OnCapsules.apply(partial(_run, emit_length), _length, widened(s))[0]
+
+
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -78,8 +85,12 @@ def _squashed(s: Tensor) -> tuple[Tensor]:
     return (_squash(s),)
 
 
+def _length(s: Tensor) -> tuple[Tensor]:
+    return ((s.square().sum(-1, keepdim=True) + 1e-12).sqrt(),)
+
+
 def _polar(s: Tensor) -> tuple[Tensor, Tensor]:
-    lengths = (s.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+    (lengths,) = _length(s)
     return s / lengths, lengths
 
 
@@ -107,9 +118,18 @@ def emit_squash(s: Capsule, grad: Capsule | None = None) -> list[Capsule]:
     return [[scale * g + along * x for g, x in zip(grad, s, strict=True)]]
 
 
+def emit_length(s: Capsule, grad: Capsule | None = None) -> list[Capsule]:
+    """The length or, given its gradient, that of s."""
+    length = (dot(s, s) + 1e-12).call("sqrt")
+    if grad is None:
+        return [[length]]
+    along = grad[0] / length
+    return [[along * x for x in s]]
+
+
 def emit_polar(s: Capsule, grad_direction: Capsule | None = None, grad_length: Capsule | None = None) -> list[Capsule]:
     """The direction and the length or, given their gradients, that of s."""
-    length = (dot(s, s) + 1e-12).call("sqrt")
+    ((length,),) = emit_length(s)
     inverse = length.like(1) / length
     direction = [x * inverse for x in s]
     if grad_direction is None or grad_length is None:

@@ -12,7 +12,8 @@ from torch.nn.functional import logsigmoid
 
 from capsnet.errors import CapsnetError
 from capsnet.ops import Votes, squash
-from capsnet.ops.squash import polar, widened
+from capsnet.ops.routing.fused import reused
+from capsnet.ops.squash import length_of, widened
 from capsnet.routing.rule import CHILD, PARENT, LayerShape, Routed, Routing, child_mask, direction, direction_and_length
 
 _TINY = 1e-8
@@ -116,8 +117,8 @@ class ScaledDistanceRouting(DistanceRouting):
     def route(self, votes: Votes) -> Routed:
         present, dtype = child_mask(votes), votes.weight.dtype
         votes = votes.of(votes.children)
-        squares = votes.squared_distances(present.new_zeros(()))
-        caps = ((squares + _TINY_SQUARE).rsqrt() * polar(votes.children)[1]).clamp(max=1)
+        squares = reused(votes.squared_distances(present.new_zeros(())))
+        caps = ((squares + _TINY_SQUARE).rsqrt() * length_of(votes.children)).clamp(max=1)
         squares = squares * caps.square()
         couplings = [present / votes.shape[2]]
         for remaining in reversed(range(self.iterations)):
@@ -134,7 +135,7 @@ def _couple_by_distance(squares: Tensor, present: Tensor, parents: int) -> Tenso
 
     The authors' code takes the mean over the batch. Here it is within a sample, which then does not depend on others.
     """
-    apart = (squares + _TINY_SQUARE).sqrt()
+    apart = reused((squares + _TINY_SQUARE).sqrt())
     total = (apart * present).sum((CHILD, PARENT), keepdim=True)
     mean = total / (parents * present.sum(CHILD, keepdim=True)).clamp(min=1)
     return (apart * (-2 * math.log(9 * (parents - 1)) / mean.clamp(min=1e-6))).softmax(PARENT)

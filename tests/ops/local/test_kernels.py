@@ -53,6 +53,7 @@ def test_votes_of_types(kernels, shape, iterations, layout):
         ((1, 41, 1, 17), (2, 16), 3, {"stride": 2, "dilation": 3, "leaky": True, "iterations": 4}),
         ((2, 3, 4, 3, 2, 4), (1, 4), (2, 1, 1), {"stride": (1, 2, 1), "iterations": 1, "matrix_poses": True}),
         ((1, 4, 4, 3, 8), (4, 8), (1, 2), {"shared": True, "iterations": 2}),
+        ((1, 13, 23, 2, 3), (3, 5), (2, 2), {"padding": 1, "bias": True}),  # several groups of blocks, and a short one
     ],
 )
 def test_votes_of_windows(kernels, shape, parents, kernel, options):

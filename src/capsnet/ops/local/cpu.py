@@ -1,7 +1,8 @@
 """Fused local routing for the CPU. A kernel is written for each size of capsule and number of parents.
 
 Positions lie along the vector lanes. The votes of one block of WIDTH positions are worked out once, and stay in the
-cache for all the iterations. Nothing is kept for the backward pass, which routes each block again.
+cache for all the iterations. A window has many children, so its sums are kept for the backward pass, which then finds
+all the couplings while it makes the votes. Without a weight nothing is kept, and each block is routed again.
 
 An iteration's logits are prior + vote · total, where the total is the sum of the earlier iterations' parents. So a
 vote's gradient is Σ grad_logits · total + couplings · grad_sums over the iterations, and the work buffer holds these
@@ -26,6 +27,7 @@ from capsnet.ops.squash import emit_squash
 
 _GRAIN = 2**14  # vectors of votes that are worth waking a thread for
 _TILE = 384  # vectors of votes in use at a time, which a first-level cache holds
+_GROUP = 8  # blocks that share a pass over the matrices' gradients, which crowds the votes out of the cache
 
 
 class _Variant(NamedTuple):
@@ -39,6 +41,10 @@ class _Variant(NamedTuple):
     leaky: bool
     folded: bool
 
+    @property
+    def group(self) -> int:
+        return _GROUP if self.has_weight else 1
+
     def buffers(self, children: Any, iterations: Any) -> dict[str, Any]:
         """How many vectors each part of the work buffer holds, for numbers or for a kernel's values."""
         size = self.parents * self.sizes.rows
@@ -50,28 +56,31 @@ class _Variant(NamedTuple):
             "parents": size,
             "grad total": size,
             "sums": iterations * size,
-            "terms": (2 * iterations + 1) * size,
-            "factors": 2 * iterations * children * self.parents,
+            "terms": self.group * (2 * iterations + 1) * size,
+            "factors": self.group * 2 * iterations * children * self.parents,
             "votes": children * size,
         }
 
 
-def forward(call: Call) -> tuple[Tensor]:
+def forward(call: Call) -> tuple[Tensor, ...]:
+    """The parents and, with a weight, each block's sums."""
     count = len(call.starts) // WIDTH if call.folded else len(call.starts)
     parents = recycled((count, *call.bias.shape), call.source.dtype)
-    _run(call, _parts(call), parents)
-    return (parents,)
+    shape = -(-count // WIDTH), call.iterations, call.bias.numel(), WIDTH
+    kept = [] if call.weight is None else [recycled(shape, call.source.dtype)]
+    _run(call, _parts(call), [parents, *kept])
+    return parents, *kept
 
 
-def backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
+def backward(call: Call, grad: Tensor, *kept: Tensor) -> tuple[Any, ...]:
     """The gradients of the source, the weight, the bias and the prior."""
     source, weight, bias, starts, offsets = call[:5]
-    parts, sizes = _parts(call), _variant(call).sizes
+    parts, sizes, given = _parts(call), _variant(call).sizes, [x.contiguous() for x in (grad, *kept)]
     by_lane = source.new_zeros(parts, *bias.shape, WIDTH)
     grad_prior = source.new_zeros(parts, *(() if call.prior is None else call.prior.shape))
     if weight is None:
         grad_source, grad_weight = recycled(source.shape, source.dtype), None
-        _run(call, parts, grad.contiguous(), by_lane, grad_prior, grad_source)
+        _run(call, parts, given, by_lane, grad_prior, grad_source)
     else:
         # Windows overlap, so each part adds into its own copy of the span of the source that it reads.
         edges = [min(-(-len(starts) // WIDTH) * part // parts * WIDTH, len(starts)) for part in range(parts + 1)]
@@ -80,7 +89,7 @@ def backward(call: Call, grad: Tensor) -> tuple[Any, ...]:
         by_span = recycled((parts, max(stop - first for first, stop in spans)), source.dtype).zero_()
         by_part = source.new_empty(parts, *weight.shape)
         sums = scratch("local matrices", (parts, *weight.shape[:2], sizes.pair_size), source.dtype).zero_()
-        _run(call, parts, grad.contiguous(), by_lane, grad_prior, by_span, by_span.shape[1], sums, by_part)
+        _run(call, parts, given, by_lane, grad_prior, by_span, by_span.shape[1], sums, by_part)
         grad_source, grad_weight = recycled(source.shape, source.dtype).zero_(), by_part.sum(0)
         for own, (first, stop) in zip(by_span, spans, strict=True):
             grad_source[first:stop] += own[: stop - first]
@@ -99,12 +108,12 @@ def _parts(call: Call) -> int:
     return min(blocks, parts_for(blocks * len(call.offsets) * call.run * call.bias.numel(), _GRAIN))
 
 
-def _run(call: Call, parts: int, parents: Tensor, *gradients: Tensor | int) -> None:
+def _run(call: Call, parts: int, results: list[Tensor], *gradients: Tensor | int) -> None:
     variant, children = _variant(call), len(call.offsets) * call.run
     size = sum(variant.buffers(children, call.iterations).values())
     work = scratch("local routing", (parts, size, WIDTH), call.source.dtype)
     earliest = call.iterations - 1 if call.detach_agreement else 0
-    tensors = [0 if x is None else x for x in (*call[:5], call.prior, parents)]
+    tensors = [0 if x is None else x for x in (*call[:5], call.prior, *results)]
     counts = len(call.starts), children, call.iterations, earliest, size
     _kernel(variant, backward=bool(gradients))(parts, *counts, work, *tensors, *gradients)
 
@@ -133,10 +142,13 @@ class _Writer:
         self.source, self.weight, self.bias = (code.array() for _ in range(3))
         self.starts, self.offsets = code.table(), code.table()
         self.prior, self.result = code.array(WIDTH), code.array()
+        self.kept = code.array(WIDTH) if variant.has_weight else None
         self.share = code.share((self.positions + (WIDTH - 1)) // WIDTH)
 
     def write_forward(self) -> None:
-        for _ in self._routed_blocks():
+        for block in self.code.loop(*self.share):
+            self._enter(block, block)
+            self._route()
             self._scatter(self.work["parents"], self._result_row, self.size, add=False)
 
     def write_backward(self) -> None:
@@ -148,31 +160,64 @@ class _Writer:
             span_start = self.starts[self.share[0] * WIDTH]
             self.grad_source = self.grad_source.at(code.part * code.integer() - span_start)
             self.matrix_sums = code.array().at(code.part * pairs * self.sizes.pair_size)
-        for _ in self._routed_blocks():
-            self._gather(self._result_row, self.work["parents"], self.size)
-            for e in code.loop(0, self.size):
-                self.work["grad total"][e] = code.constant(0)
-            for done in code.loop(0, self.iterations - self.earliest):
-                self._iteration_backward(self.iterations - 1 - done, done)
-            for k in code.loop(0, self.children):
-                self._child_backward(k)
+        for leader in code.loop(*self.share, self.variant.group):
+            end = (leader + self.variant.group).at_most(self.share[1])
+            for block in code.loop(leader, end):
+                self._enter(block, leader)
+                self._route_backward()
+            for tap in code.loop(0, self.children, self.variant.run):
+                for block in code.loop(leader, end):
+                    self._enter(block, leader)
+                    self._tap_backward(tap)
         if self.variant.has_weight:
             grad_weight = code.array().at(code.part * pairs * (self.dim * self.sizes.columns))
             for pair in code.loop(0, pairs):
                 sums = self.matrix_sums.at(pair * self.sizes.pair_size)
                 products.finish_matrix_gradient(self.sizes, sums, self._matrix(grad_weight, pair))
 
-    def _routed_blocks(self) -> Iterator[None]:
-        """A loop over this part's blocks, in which the work buffer holds each one's votes, couplings and parents."""
-        for block in self.code.loop(*self.share):
-            self.first = block * WIDTH
-            self._iterate(block.like(0), is_first=True)
-            for r in self.code.loop(1, self.iterations):
-                self._iterate(r, is_first=False)
-            yield
+    def _enter(self, block: Value, leader: Value) -> None:
+        self.first, self.in_group = block * WIDTH, block - leader
+        self.sums = self.kept.at(block * self.iterations * self.size) if self.kept else self.work["sums"]
+
+    def _route_backward(self) -> None:
+        """Fills in the block's factors and terms."""
+        if self.variant.has_weight:
+            self._restore()
+        else:
+            self._route()
+        self._gather(self._result_row, self.work["parents"], self.size)
+        for e in self.code.loop(0, self.size):
+            self.work["grad total"][e] = self.code.constant(0)
+        for done in self.code.loop(0, self.iterations - self.earliest):
+            self._iteration_backward(self.iterations - 1 - done, done)
+
+    def _route(self) -> None:
+        """Fills the work buffer with the block's votes, couplings and parents."""
+        self._iterate(self.first.like(0), is_first=True)
+        for r in self.code.loop(1, self.iterations):
+            self._iterate(r, is_first=False)
+
+    def _restore(self) -> None:
+        """The totals, from the kept sums, and the first couplings."""
+        for k in self.code.loop(0, self.children):
+            self._couple(self._factors(k.like(1), k), k, is_first=True)
+        for r in self.code.loop(0, self.iterations):
+            sums, total = self.sums.at(r * self.size), self._terms(2 * r)
+            for start in self.code.loop(0, self.size, self.dim):
+                places = [start + e for e in range(self.dim)]
+                for place, parent in zip(places, *emit_squash([sums[place] for place in places]), strict=True):
+                    total[place + 2 * self.size] = total[place].where(r > 0, 0) + parent
+
+    def _restore_couplings(self, tile: tuple[Value, Value]) -> None:
+        for k in self.code.loop(*tile):
+            self._vote(k)
+        for r in self.code.loop(1, self.iterations):
+            self._agreements(tile, self._terms(2 * r), 2 * r + 1)
+            for k in self.code.loop(*tile):
+                self._couple(self._factors(2 * r + 1, k), k, is_first=False)
 
     def _iterate(self, r: Value, is_first: bool) -> None:
-        code, sums, total = self.code, self.work["sums"].at(r * self.size), self._terms(2 * r)
+        code, sums, total = self.code, self.sums.at(r * self.size), self._terms(2 * r)
         for e in code.loop(0, self.size):
             sums[e] = code.constant(0)
         for tile in self._tiles():
@@ -233,12 +278,14 @@ class _Writer:
             places = [start + e for e in range(self.dim)]
             grads = [self.work["parents"][place].where(is_sample, 0) for place in places]
             grads = [x.where(done < 1, self._joined(grad_total[place])) for x, place in zip(grads, places, strict=True)]
-            sums = [self.work["sums"][r * self.size + place] for place in places]
+            sums = [self.sums[r * self.size + place] for place in places]
             for place, value in zip(places, *emit_squash(sums, grads), strict=True):
                 grad_sums[place] = value
                 self.grad_bias[place] += value
         for _ in code.only_if((r.like(-1) if self.variant.has_prior else self.earliest) < r):
             for tile in self._tiles():
+                for _ in code.only_if(done < 1) if self.variant.has_weight else []:
+                    self._restore_couplings(tile)
                 self._agreements(tile, grad_sums, 2 * r)
                 for k in code.loop(*tile):
                     self._couple_backward(self._factors(2 * r, k), self._factors(2 * r + 1, k), k)
@@ -254,12 +301,18 @@ class _Writer:
             if self.variant.has_prior:
                 self.grad_prior[k * self.parents + j] += grad[j]
 
+    def _tap_backward(self, tap: Value) -> None:
+        run, has_weight = self.variant.run, self.variant.has_weight
+        if has_weight:
+            self._gather(self._rows(self.source, tap), self.work["tap"], run * self.sizes.columns)
+        for k in self.code.loop(tap, tap + run):
+            self._child_backward(k)
+        self._scatter(self.work["grad tap"], self._rows(self.grad_source, tap), run * self.sizes.columns, has_weight)
+
     def _child_backward(self, k: Value) -> None:
         code, sizes, run, has_weight = self.code, self.sizes, self.variant.run, self.variant.has_weight
         child, grad_child = (self.work[name].at(k % run * sizes.columns) for name in ("tap", "grad tap"))
         if has_weight:
-            for _ in code.only_if(k % run < 1):
-                self._gather(self._rows(self.source, k), self.work["tap"], run * sizes.columns)
             products.transpose_child(code, sizes, child, self.work["transposed"])
             for d in range(sizes.columns):
                 grad_child[d] = code.constant(0)
@@ -277,8 +330,6 @@ class _Writer:
                 products.add_child_gradient(code, sizes, self._matrix(self.weight, pair), grad_vote, grad_child)
                 sums = self.matrix_sums.at(pair * sizes.pair_size)
                 products.add_matrix_gradient(code, sizes, self.work["transposed"], grad_vote, sums)
-        for _ in code.only_if((k + 1) % run < 1):
-            self._scatter(self.work["grad tap"], self._rows(self.grad_source, k), run * sizes.columns, add=has_weight)
 
     def _tiles(self) -> Iterator[tuple[Value, Value]]:
         step = max(1, _TILE // self.size)
@@ -347,10 +398,12 @@ class _Writer:
         return [vote[e] for e in range(self.dim)]
 
     def _factors(self, slot: Value, k: Value) -> Array:
-        return self.work["factors"].at((slot * self.children + k) * self.parents)
+        return self.work["factors"].at(
+            ((2 * self.in_group * self.iterations + slot) * self.children + k) * self.parents
+        )
 
     def _terms(self, slot: Value) -> Array:
-        return self.work["terms"].at(slot * self.size)
+        return self.work["terms"].at((self.in_group * (2 * self.iterations + 1) + slot) * self.size)
 
     def _matrix(self, weight: Array, pair: Value) -> Array:
         return weight.at(pair * (self.dim * self.sizes.columns))

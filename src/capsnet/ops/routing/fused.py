@@ -1,5 +1,6 @@
 """The sums of `Votes` as sweeps, the stand-ins that record a rule's arithmetic for them, and when they are used."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
@@ -30,7 +31,7 @@ from capsnet.ops.sweep.formula import (
     renumbered,
     softmax,
 )
-from capsnet.ops.sweep.function import Sweeps, kernels
+from capsnet.ops.sweep.function import MOST_KEPT, Sweeps, kernels
 
 Inputs = tuple[Tensor, ...]
 Operand = Any  # a Pairwise, a tensor that broadcasts to (B, I, J), or a number
@@ -147,6 +148,13 @@ class Pairwise:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"A fused iteration has no {name} for logits and couplings. Set `fuses_passes = False`.")
+
+
+def reused(value: Operand) -> Any:
+    """For what several sweeps need. A CPU stores it if it is small, which is quicker than its roots and divisions."""
+    if not isinstance(value, Pairwise) or not value.sweeps.weight.is_cpu or math.prod(value.sweeps.shape) > MOST_KEPT:
+        return value
+    return Pairwise.of(value.sweeps, value.stored())
 
 
 class ChildSoftmax(Pairwise):
