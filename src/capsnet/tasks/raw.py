@@ -22,6 +22,7 @@ from capsnet.ops.resizing import HALF
 from capsnet.tasks.forward import TrainedModel
 
 _TRIED = 8  # inputs
+_TOGETHER = 8  # rows of a resized image that come from one matrix product
 
 
 def fixed_size(size: str | int | Sequence[int] | None, preprocessing: Preprocessing) -> tuple[int, ...] | None:
@@ -73,9 +74,9 @@ def scaled_side(side: int, scale: float | Tensor) -> int:
 
 
 def resampled(x: Tensor, size: Sequence[int], *, rounded: bool = False) -> Tensor:
-    """Values (..., C) as floats (C, *size), by the triangle filter that `predict` uses.
+    """Values (..., C) as (C, *size), by the triangle filter that `predict` uses.
 
-    ONNX has such a filter, but TensorRT and OpenCV do not. With `rounded`, each axis gives whole numbers, as in Pillow.
+    ONNX has such a filter, but TensorRT and OpenCV do not. It gives floats, or if `rounded` bytes, as Pillow does.
     """
     x = x.movedim(-1, 0)
     for length in reversed(size):
@@ -83,15 +84,18 @@ def resampled(x: Tensor, size: Sequence[int], *, rounded: bool = False) -> Tenso
         if isinstance(old, int) and isinstance(length, int) and old == length:
             continue
         # Places are in units of 1 / (2 length) of a pixel, so that they are whole numbers.
-        radius, centres = 2 * torch.sym_max(old, length), (2 * torch.arange(length).unsqueeze(1) + 1) * old
-        count = (radius + length - 1) // length
+        radius, blocks = 2 * torch.sym_max(old, length), (length + _TOGETHER - 1) // _TOGETHER
+        targets = torch.arange(blocks * _TOGETHER).minimum(torch.full((), length - 1)).view(-1, _TOGETHER, 1)
+        centres, count = (2 * targets + 1) * old, (radius + (_TOGETHER - 1) * old + length - 1) // length + 1
         promise(count >= 2)
-        sources = (centres - radius + length).clamp(min=0) // (2 * length) + torch.arange(count)
+        first = (centres[:, :1] - radius + length).clamp(min=0).div(2 * length, rounding_mode="trunc")
+        sources = first + torch.arange(count)
         weights = ((radius - ((2 * sources + 1) * length - centres).abs()).clamp(min=0) * (sources < old)).float()
         rows = x.flatten(1).index_select(0, sources.minimum(torch.full((), old - 1)).flatten()).float()
-        sums = (weights / weights.sum(1, keepdim=True)).unsqueeze(1) @ rows.unflatten(0, (length, count))
-        x = ((sums + HALF).floor() if rounded else sums).squeeze(1).unflatten(1, x.shape[1:])
-    return x.float().movedim(-1, 0)
+        sums = (weights / weights.sum(2, keepdim=True)) @ rows.unflatten(0, (blocks, count))
+        sums = (sums + HALF).byte() if rounded else sums
+        x = sums.flatten(0, 1).index_select(0, torch.arange(length)).unflatten(1, x.shape[1:])
+    return x.movedim(-1, 0) if rounded else x.movedim(-1, 0).float()
 
 
 def real_inputs(trained: TrainedModel, image: Any) -> Iterator[tuple[str, RawSample]]:

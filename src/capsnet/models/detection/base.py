@@ -234,10 +234,9 @@ def make_objects(
     frames: Tensor, sides: Tensor, labels: Tensor, scores: Tensor, keypoints: Tensor, size: Sequence[int]
 ) -> Tensor:
     """Rows from poses, the logs of the sides over the poses' scale, and keypoints (..., 2 P) from the centre."""
-    angle, x, y, longer = to_placements(frames, size).unbind(-1)
-    length, width = (longer.unsqueeze(-1) * sides.exp()).unbind(-1)
-    rows = torch.stack([x, y, angle, length, width, labels.to(x.dtype), scores], -1)
-    return torch.cat([rows, _from_corner(keypoints, size)], -1)
+    angle, place, longer = to_placements(frames, size).split([1, 2, 1], -1)
+    chosen = torch.stack([labels.to(place.dtype), scores], -1)
+    return torch.cat([place, angle, longer * sides.exp(), chosen, _from_corner(keypoints, size)], -1)
 
 
 def _from_corner(points: Tensor, size: Sequence[int]) -> Tensor:

@@ -156,8 +156,7 @@ class Voting(Detector):
             return frames, glimpse
         chosen = indices_of(is_off.any(0), self.is_static)
         nearer = self.corrected(frames, glimpse.poses).index_select(1, chosen)
-        pairs = zip((frames, *glimpse), (nearer, *self.glimpse(x, nearer)), strict=True)
-        frames, *parts = (updated(old, new, chosen, is_off) for old, new in pairs)
+        frames, *parts = updated((frames, *glimpse), (nearer, *self.glimpse(x, nearer)), chosen, is_off)
         again = Glimpse(*parts)
         return frames, again._replace(presence=again.presence.minimum(glimpse.presence))  # which doubts the front too
 

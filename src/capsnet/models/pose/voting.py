@@ -145,7 +145,7 @@ class Pose(PoseModel):
         chosen = indices_of(is_hopeful.any(0), is_exporting())
         frames, trust, kept, *parts = (values.index_select(1, chosen) for values in (frames, trust, kept, *glimpse))
         again = self._read(pyramid, frames, trust, kept, 2 * looks, Glimpse(*parts))[0]
-        objects = Candidates(*(updated(old, new, chosen, is_hopeful) for old, new in zip(first, again, strict=True)))
+        objects = Candidates(*updated(first, again, chosen, is_hopeful))
         return explained_away(objects), levels
 
     def class_votes(self, x: Tensor) -> ClassVotes:

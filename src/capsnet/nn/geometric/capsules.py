@@ -147,7 +147,8 @@ def mean_pose(votes: Tensor, weights: Tensor) -> Tensor:
     """The mean (..., 5) of votes (..., 5, I) with weights (..., I)."""
     weights = weights.clamp(min=_TINY)  # not added, which the ONNX exporter would drop as adding zero
     mean = (votes * weights.unsqueeze(-2)).sum(-1) / weights.sum(-1, keepdim=True)
-    return torch.cat([mean[..., :2], functional.normalize(mean[..., 2:4], dim=-1), mean[..., 4:]], -1)
+    place, angle, size = mean.split([2, 2, 1], -1)
+    return torch.cat([place, angle / angle.norm(dim=-1, keepdim=True).clamp(min=_TINY), size], -1)
 
 
 def _best_supported(votes: Tensor, shares: Tensor, tolerances: Tensor) -> Tensor:

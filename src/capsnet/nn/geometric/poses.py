@@ -52,8 +52,8 @@ def make_poses(x: Tensor, y: Tensor, radians: Tensor, log_scale: Tensor, dim: in
 
 def compose(outer: Tensor, inner: Tensor, dim: int = -1) -> Tensor:
     """Where a thing lies in the image, if it lies at `inner` in a frame that lies at `outer`."""
-    x, y, cos, sin, log_scale = outer.unbind(dim)
-    right, down, inner_cos, inner_sin, inner_log_scale = inner.unbind(dim)
+    x, y, cos, sin, log_scale = outer.split(1, dim)  # an exported `unbind` has twice the operations
+    right, down, inner_cos, inner_sin, inner_log_scale = inner.split(1, dim)
     across, up = log_scale.exp() * cos, log_scale.exp() * sin
     composed = (
         x + across * right + up * down,
@@ -62,7 +62,7 @@ def compose(outer: Tensor, inner: Tensor, dim: int = -1) -> Tensor:
         sin * inner_cos + cos * inner_sin,
         log_scale + inner_log_scale,
     )
-    return torch.stack(composed, dim)
+    return torch.cat(composed, dim)
 
 
 def invert(poses: Tensor) -> Tensor:
@@ -92,8 +92,8 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
 
 def to_placements(poses: Tensor, size: Sequence[int]) -> Tensor:
     """Poses in an image of `size`, as users see them: (degrees, x and y from the top left corner, scale)."""
-    x, y, cos, sin, log_scale = poses.unbind(-1)
-    return torch.stack([torch.atan2(sin, cos).rad2deg(), x + size[1] / 2, y + size[0] / 2, log_scale.exp()], -1)
+    x, y, cos, sin, log_scale = poses.split(1, -1)
+    return torch.cat([torch.atan2(sin, cos).rad2deg(), x + size[1] / 2, y + size[0] / 2, log_scale.exp()], -1)
 
 
 def from_placements(placements: Tensor, size: Sequence[int]) -> Tensor:

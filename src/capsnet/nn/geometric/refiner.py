@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.types import Device
 
 from capsnet.nn.geometric.capsules import agreement, mean_pose, squared_distance
-from capsnet.nn.geometric.poses import POSE_DIM, centres, grid_points, make_poses
+from capsnet.nn.geometric.poses import POSE_DIM, centres, grid_points
 from capsnet.nn.geometric.trunk import COARSEST, Stage, channels_last
 from capsnet.ops.checks import without_autocast
 
@@ -31,11 +31,11 @@ def views_from(images: Tensor, frames: Tensor, size: tuple[int, int], unit: floa
 
 def view_points(frames: Tensor, size: tuple[int, int], unit: float, extent: Sequence[int]) -> Tensor:
     """The x and y (B, K, 2, pixels) of those windows' pixels, from −1 to 1 across an image of this height and width."""
-    x, y, cos, sin, log_scale = frames.unbind(-1)
+    x, y, cos, sin, log_scale = frames.split(1, -1)
     step = log_scale.exp() / unit
     across, up = step * cos, step * sin
-    to_x = torch.stack([across, up, x], -1) * (2 / extent[1])
-    to_y = torch.stack([-up, across, y], -1) * (2 / extent[0])
+    to_x = torch.cat([across, up, x], -1) * (2 / extent[1])
+    to_y = torch.cat([-up, across, y], -1) * (2 / extent[0])
     with without_autocast(frames.device):
         return torch.stack([to_x, to_y], -2) @ grid_points(size, 1, frames)
 
@@ -105,13 +105,14 @@ class PoseRefiner(torch.nn.Module):
         with without_autocast(views.device):
             outputs = parts.permute(2, 0, 1).to(self.weight.dtype).contiguous() @ self.weight
         outputs = (outputs.permute(1, 2, 0) + self.bias).unflatten(0, views.shape[:2])
-        right, down, radians, log_scale, logits = outputs[:, :, :POSE_DIM].unbind(2)
-        votes = make_poses(right / 8, down / 8, radians / 4, (log_scale / 8).clamp(-1, 1), dim=2)
-        couplings = logits.softmax(-1)
+        places, angles, log_scale, logits, values = outputs.split([2, 1, 1, 1, len(self.bias) - POSE_DIM], 2)
+        radians = angles / 4
+        votes = torch.cat([places / 8, radians.cos(), radians.sin(), (log_scale / 8).clamp(-1, 1)], 2)
+        couplings = logits.squeeze(2).softmax(-1)
         if not self.pooled:
             distances = squared_distance(votes, mean_pose(votes, couplings), self.tolerances)
             couplings = couplings * agreement(distances).detach()
-        return Refined(mean_pose(votes, couplings), outputs[:, :, POSE_DIM:].mean(-1), votes)
+        return Refined(mean_pose(votes, couplings), values.mean(-1), votes)
 
 
 class PartDecoder(torch.nn.Module):

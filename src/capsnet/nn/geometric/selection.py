@@ -1,5 +1,7 @@
 """Working on some of a batch's objects (B, K) only, in operations that can be exported."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ def either(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.where(condition[(..., *[None] * (first.ndim - 2))], first, second)
 
 
-def updated(old: Tensor, new: Tensor, chosen: Tensor, wanted: Tensor) -> Tensor:
+def updated(old: Iterable[Tensor], new: Iterable[Tensor], chosen: Tensor, wanted: Tensor) -> list[Tensor]:
     """`new` holds the `chosen` objects of every image. Each image takes only those that it `wanted` (B, K)."""
-    return either(wanted, old.index_copy(1, chosen, new), old)
+    numbers = torch.arange(chosen.shape[0], device=chosen.device)
+    places = chosen.new_zeros(wanted.shape[1]).scatter(0, chosen, numbers)
+    return [either(wanted, after.index_select(1, places), before) for before, after in zip(old, new, strict=True)]
