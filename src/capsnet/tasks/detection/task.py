@@ -135,8 +135,8 @@ class Detection(Task):
         if truth.are_partial().any():  # it first has to find the objects that it then learns from
             length = max(length, _PARTIAL_LENGTH)
         saved = _HEAD_START / len(truth.classes) if defaults.pretrained else 0  # classes are still learnt from nothing
-        steps = min(_USUAL_STEPS * length - saved, _MOST_STEPS)
-        steps = 50 * round(steps * defaults.length / 50)
+        steps = min(_USUAL_STEPS * length * defaults.length - saved, _MOST_STEPS * defaults.length)
+        steps = 50 * round(steps / 50)
         return Schedule(steps // _EPOCHS * defaults.batch_size, _EPOCHS, defaults.batch_size)
 
     def augmentation(self, data: "LabelledData", epochs: float, difficulty: float) -> Augmentation:
