@@ -116,6 +116,40 @@ def test_a_fused_iteration_keeps_other_votes_and_no_grad_apart():
     check(nn.CapsuleLinear(24, 3, 4, 5, routing=Mixed()), torch.randn(19, 24, 3) / 3)
 
 
+class Keeps(Routing):
+    """Keeps one value within another, and first needs them in the sweep that `first` names."""
+
+    fuses_passes = True
+
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+
+    def route(self, votes):
+        logits = votes.keep(votes.agreement(votes.weighted_sum(torch.full((), 0.1))))
+        odds = votes.keep((logits * 0.5).exp())
+        with torch.set_grad_enabled(self.first != "no_grad"):
+            centres = votes.moments(odds)[1] if self.first == "moments" else votes.weighted_sum(odds)
+        scales = (odds + logits).logsumexp(-1, keepdim=True)
+        return Routed(centres + votes.weighted_sum(odds * scales - logits), [odds])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("first", ["sum", "moments", "no_grad"])
+@pytest.mark.parametrize(("batch", "parents"), [(19, 4), (1, 1)])
+def test_kept_values_have_their_gradients_whichever_sweep_needs_them_first(first, batch, parents, device):
+    layer = nn.CapsuleLinear(24, 3, parents, 5, routing=Keeps(first))
+    check(layer, torch.randn(batch, 24, 3) / 3, device=device)
+
+
+@pytest.mark.parametrize("routing", ["distance", "scaled-distance"])
+def test_keeping_a_value_takes_no_sweep_of_its_own(routing):
+    layer = nn.CapsuleLinear(24, 3, 4, 5, routing=routing)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(torch.randn(19, 24, 3))
+    assert sum(event.name == "_Sweep" for event in profile.events()) == 3 + 2  # weighted sums, and mean distances
+
+
 def test_a_subclass_with_its_own_route_gets_plain_tensors():
     class Logged(EMRouting):
         def route(self, votes):
@@ -140,5 +174,5 @@ def test_a_fused_iteration_says_what_it_cannot_do():
 @pytest.mark.parametrize("routing", ["distance", "scaled-distance"])
 def test_distances_too_many_to_store_are_worked_out_again(routing, monkeypatch):
     monkeypatch.setattr(fused, "MOST_KEPT", 0)
-    monkeypatch.delattr(fused.Pairwise, "stored")
+    monkeypatch.delattr(fused.Pairwise, "kept")
     check(nn.CapsuleLinear(12, 4, 3, 5, routing=routing), 0.3 * torch.randn(7, 12, 4))

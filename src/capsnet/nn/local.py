@@ -11,6 +11,7 @@ from capsnet.nn.linear import CapsuleLinear, Trace
 from capsnet.ops import Votes
 from capsnet.ops.checks import check_compatible, check_counts, check_mask, check_rank, describe, per_axis
 from capsnet.ops.local import route_windows
+from capsnet.ops.routing.fused import peaks_and_masses
 from capsnet.ops.transposed import rows_of, transposed
 from capsnet.routing import Routing
 from capsnet.routing.dynamic import DynamicRouting
@@ -171,16 +172,17 @@ class WindowVotes(Votes):
         return parents.unflatten(0, (*size, parents.shape[0] // math.prod(size))).movedim(len(size), 0).contiguous()
 
     def share_out(self, logits: Tensor) -> Tensor:
-        """The softmax within a window, times that window's share of the child."""
+        """One softmax for each child, over the parents of all its windows."""
         windows = self.windows.flatten(0, -2)
         batch, owners = self.shape[0] // len(windows), (windows.T + 1).flatten()  # all padding is one further child
         if isinstance(logits, Tensor) and logits.shape == (1, 1, 1):  # all equal, so the windows alone decide
             counts = logits.new_zeros(self._distinct + 1).index_add(0, owners, logits.new_ones(len(owners)))
             return _for_each_sample(counts.reciprocal()[windows + 1], batch).unsqueeze(-1)
         logits = self.keep(logits)
-        totals = logits.logsumexp(-1).T.unflatten(1, (len(windows), batch)).flatten(0, 1)  # (K · windows, B)
-        blank = totals.new_zeros(self._distinct + 1, batch)
-        lowest, places = blank + torch.finfo(blank.dtype).min, owners.unsqueeze(1).expand(totals.shape)
-        odds = (totals - lowest.scatter_reduce(0, places, totals.detach(), "amax").index_select(0, owners)).exp()
-        shares = odds / blank.to(odds.dtype).scatter_add(0, places, odds).index_select(0, owners)
-        return logits.softmax(-1) * shares.unflatten(0, windows.T.shape).flatten(1).T.unsqueeze(-1)
+        peaks, masses = (x.permute(1, 0, 2).reshape(len(owners), batch) for x in peaks_and_masses(logits))
+        blank, places = peaks.new_zeros(self._distinct + 1, batch), owners.unsqueeze(1).expand(peaks.shape)
+        highest = blank.scatter_reduce(0, places, peaks, "amax", include_self=False).index_select(0, owners)
+        masses = masses * (peaks - highest).exp()
+        scales = blank.to(masses.dtype).scatter_add(0, places, masses).index_select(0, owners).reciprocal()
+        highest, scales = (x.view(windows.shape[1], self.shape[0]).T.unsqueeze(-1) for x in (highest, scales))
+        return (logits - highest).exp() * scales

@@ -15,9 +15,11 @@ AGREEMENT = apply("sum_e", VOTES * CENTRES)
 DISTANCE = apply("sqrt", apply("sum_e", (FACTORS * FACTORS) * ((VOTES - CENTRES) * (VOTES - CENTRES))))
 COUPLINGS = softmax(AGREEMENT + PRIOR + BY_PARENT, leaky=True)
 CLAMPED = apply("maximum", DISTANCE * BY_SAMPLE, NUMBER) * apply("reciprocal", constant(2) + BY_PAIR * BY_PAIR)
+TOTAL = apply("sum_j", DISTANCE)
 PROGRAMS = {
     "couplings": (Output(COUPLINGS * VOTES, "bje"), Output(COUPLINGS * BY_CHILD, "bj")),
     "stored": (Output(CLAMPED, "bij"), Output(apply("sum_j", CLAMPED), "bi"), Output(apply("sum_j", BY_PAIR), "b")),
+    "read back": (Output(DISTANCE, "bij"), Output(TOTAL, "bi"), Output(apply("exp", DISTANCE - TOTAL) * VOTES, "bje")),
     "mean": Mean(apply("exp", AGREEMENT + PRIOR)),
     "moments": Moments(softmax(-DISTANCE) * apply("exp", BY_CHILD), 0.5),
 }

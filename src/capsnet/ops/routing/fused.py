@@ -31,7 +31,8 @@ from capsnet.ops.sweep.formula import (
     renumbered,
     softmax,
 )
-from capsnet.ops.sweep.function import MOST_KEPT, Sweeps, kernels
+from capsnet.ops.sweep.function import MOST_KEPT, kernels
+from capsnet.ops.sweep.keeping import KeepingSweeps
 
 Inputs = tuple[Tensor, ...]
 Operand = Any  # a Pairwise, a tensor that broadcasts to (B, I, J), or a number
@@ -42,14 +43,14 @@ _WIDE = 64  # multiply-adds for each vote, counting what empty lanes waste. Beyo
 class Pairwise:
     """Stands in for a tensor (B, I, J) or (B, I, 1). It records arithmetic, which runs when the children are summed."""
 
-    def __init__(self, sweeps: Sweeps, formula: Formula, inputs: Inputs) -> None:
+    def __init__(self, sweeps: KeepingSweeps, formula: Formula, inputs: Inputs) -> None:
         if not torch.is_grad_enabled():  # which may have ended by the time that the formula runs
             formula = apply("detach", formula) if sweeps.is_recorded else formula
             inputs = inputs if sweeps.is_recorded else tuple(x.detach() if x.requires_grad else x for x in inputs)
         self.sweeps, self.formula, self.inputs = sweeps, formula, inputs
 
     @classmethod
-    def of(cls, sweeps: Sweeps, value: Operand) -> "Pairwise":
+    def of(cls, sweeps: KeepingSweeps, value: Operand) -> "Pairwise":
         if isinstance(value, Pairwise):
             return value if value.sweeps is sweeps else cls.of(sweeps, value.stored())  # it is of other votes
         like = sweeps.weight
@@ -126,6 +127,10 @@ class Pairwise:
         """The numbers themselves, (B, I, J), with any strides."""
         return self.sweeps((Output(self.formula, "bij"),), self.inputs)[0]
 
+    def kept(self) -> "Pairwise":
+        """The same, which the next sweep that needs it stores for the later ones."""
+        return self._unary(self.sweeps.keep)
+
     def softmax(self, dim: int, leaky: bool = False) -> "Pairwise":
         return self._unary(lambda x: softmax(x, leaky)) if _axis(dim) == "j" else ChildSoftmax(self)
 
@@ -133,9 +138,7 @@ class Pairwise:
         """Over the parents, as a tensor."""
         if _axis(dim) != "j":
             raise CapsnetError("A fused iteration takes logsumexp over the parents only.")
-        peak = apply("detach", apply("max_j", self.formula))
-        outputs = Output(peak, "bi"), Output(apply("sum_j", apply("exp", self.formula - peak)), "bi")
-        peaks, masses = self.sweeps(outputs, self.inputs)
+        peaks, masses = peaks_and_masses(self)
         return peaks + masses.log() if keepdim else (peaks + masses.log()).squeeze(2)
 
     def sum(self, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
@@ -154,7 +157,18 @@ def reused(value: Operand) -> Any:
     """For what several sweeps need. A CPU stores it if it is small, which is quicker than its roots and divisions."""
     if not isinstance(value, Pairwise) or not value.sweeps.weight.is_cpu or math.prod(value.sweeps.shape) > MOST_KEPT:
         return value
-    return Pairwise.of(value.sweeps, value.stored())
+    return value.kept()
+
+
+def peaks_and_masses(logits: Operand) -> tuple[Tensor, ...]:
+    """Each child's highest logit, detached, and Σ_j exp(logit − peak). Both are (B, I, 1)."""
+    if isinstance(logits, Tensor):
+        peaks = logits.detach().amax(-1, keepdim=True)
+        return peaks, (logits - peaks).exp().sum(-1, keepdim=True)
+    peak = apply("detach", apply("max_j", logits.formula))
+    masses = apply("sum_j", apply("exp", logits.formula - peak))
+    peaks, masses = logits.sweeps((Output(peak, "bi"), Output(masses, "bi")), logits.inputs)
+    return peaks.detach(), masses
 
 
 class ChildSoftmax(Pairwise):
@@ -221,7 +235,7 @@ class FusedSums:
     """Tensors for each parent are (B, J, E). Those that it returns may have any strides."""
 
     def __init__(self, u: Tensor, weight: Tensor, backend: str) -> None:
-        self.sweeps = Sweeps(u, weight, backend)
+        self.sweeps = KeepingSweeps(u, weight, backend)
 
     def agreement(self, parents: Tensor) -> Pairwise:
         return Pairwise(self.sweeps, apply("sum_e", VOTES * given(0, "bje")), (parents,))

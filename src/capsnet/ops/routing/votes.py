@@ -166,8 +166,8 @@ class Votes:
         return mass, mean, self.spread(mean, shares)
 
     def keep(self, value: Any) -> Tensor:
-        """The value as it is. In a fused iteration it is stored, so that later sweeps need not work it out."""
-        return cast(Tensor, Pairwise.of(value.sweeps, value.stored())) if isinstance(value, Pairwise) else value
+        """The value as it is. In a fused iteration, the first sweep that needs it stores it for the rest."""
+        return cast(Tensor, value.kept()) if isinstance(value, Pairwise) else value
 
     def share_out(self, logits: Tensor) -> Tensor:
         """The softmax of logits (B, I, J) over all the parents that see a child: in a local layer, across windows."""

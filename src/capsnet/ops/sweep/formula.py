@@ -247,11 +247,12 @@ _RULES: dict[str, Callable[..., tuple[Formula, ...]]] = {
 
 
 class Derivative(NamedTuple):
-    """Its inputs are those of the sweep, followed by the gradients of the sweep's outputs."""
+    """Its inputs are those of the sweep, then the gradients of the sweep's outputs, and then the results `read`."""
 
     places: tuple[int, ...]  # of the inputs that have a gradient
     outputs: tuple[Output, ...]  # their gradients, for each sample
     by_votes: Formula | None
+    read: tuple[int, ...]  # the places of the sweep's results that save it working them out again
 
 
 @cache
@@ -280,8 +281,15 @@ def differentiate(outputs: tuple[Output, ...], wanted: tuple[bool, ...]) -> Deri
             for operand, grad in zip(x.operands, _RULES[x.operation](grads[x], x, *x.operands), strict=True):
                 add(operand, grad, axes)
     inputs = [x for x in grads if x.operation == "input"]
-    by_inputs = tuple(Output(grads[x], union(["b", x.axes])) for x in inputs)
-    return Derivative(tuple(int(x.number) for x in inputs), by_inputs, grads.get(VOTES))
+    roots = [grads[x] for x in (*inputs, VOTES) if x in grads]
+    needed = in_order(roots)
+    read = [
+        k for k, (x, axes, _) in enumerate(outputs) if "i" in axes and axes == x.axes and x.operands and x in needed
+    ]
+    results = {outputs[k].formula: given(n, outputs[k].axes) for n, k in enumerate(read, len(wanted) + len(outputs))}
+    by_inputs = tuple(Output(replaced(grads[x], results), union(["b", x.axes])) for x in inputs)
+    by_votes = replaced(grads[VOTES], results) if VOTES in grads else None
+    return Derivative(tuple(int(x.number) for x in inputs), by_inputs, by_votes, tuple(read))
 
 
 @cache

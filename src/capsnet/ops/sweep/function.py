@@ -88,7 +88,11 @@ class _Sweep(torch.autograd.Function):
         ctx.terms, ctx.backend, ctx.program = terms, backend, program
         # Detached, because a view that a function has made may not be changed in place.
         results = tuple(x.detach() for x in _forward(Layer(u, weight, backend), program, inputs))
-        ctx.save_for_backward(u, weight, *inputs, *(results if isinstance(program, Mean | Moments) else ()))
+        if isinstance(program, Mean | Moments):
+            ctx.save_for_backward(u, weight, *inputs, *results)
+        elif any(ctx.needs_input_grad):
+            read = differentiate(program, ctx.needs_input_grad[5:]).read
+            ctx.save_for_backward(u, weight, *inputs, *(results[place] for place in read))
         return results
 
     @staticmethod
@@ -97,7 +101,7 @@ class _Sweep(torch.autograd.Function):
         layer, inputs = Layer(u, weight, ctx.backend), saved[: len(wanted)]
         if not all(map(is_plain_backward, grads)):
             return None, None, None, *torch.func.vjp(partial(reference, program), u, weight, *inputs)[1](grads)
-        sweep = program, inputs, list(grads)
+        sweep = program, inputs, [*grads, *saved[len(wanted) :]]
         if isinstance(program, Mean | Moments):
             sweep = _as_sums(program, inputs, saved[len(wanted) :], grads)
         found, terms = _backward(layer, *sweep, [*wanted, False][: len(sweep[1])])
@@ -138,8 +142,11 @@ def _joined(parts: Sequence[Tensor], reduction: str) -> Tensor:
 def _backward(
     layer: Layer, outputs: tuple[Output, ...], inputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
 ) -> tuple[list[Tensor | None], list[Term]]:
-    """The gradients of the inputs that are wanted, and the term for the votes if there is one."""
-    places, by_inputs, by_votes = differentiate(outputs, tuple(wanted))
+    """The gradients of the inputs that are wanted, and the term for the votes if there is one.
+
+    `grads` are those of the outputs, followed by the results that the derivative reads.
+    """
+    places, by_inputs, by_votes, _ = differentiate(outputs, tuple(wanted))
     operands, factors = [*inputs, *grads], tuple[Output, ...]()
     if by_votes and by_inputs and layer.u.shape[:2].numel() * layer.weight.shape[1] <= MOST_KEPT:
         by_votes, factors = split_factors(by_votes, len(operands))
