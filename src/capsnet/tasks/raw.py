@@ -22,7 +22,7 @@ from capsnet.ops.resizing import HALF
 from capsnet.tasks.forward import TrainedModel
 
 _TRIED = 8  # inputs
-_TOGETHER = 8  # rows of a resized image that come from one matrix product
+_TOGETHER = 12  # rows of a resized image that come from one matrix product
 
 
 def fixed_size(size: str | int | Sequence[int] | None, preprocessing: Preprocessing) -> tuple[int, ...] | None:

@@ -125,7 +125,7 @@ class Detector(Model):
         if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[1] != self.channels:
             raise CapsnetError(f"The detector needs images B×{self.channels}×H×W, and got {describe(x)}.")
         right, bottom = ((side + COARSEST - 1) // COARSEST * COARSEST - side for side in (x.shape[3], x.shape[2]))
-        return functional.pad((x - self.input_mean).div_(self.input_deviation), (0, right, 0, bottom))
+        return functional.pad((x - self.input_mean).mul_(1 / self.input_deviation), (0, right, 0, bottom))
 
     def proposals(self, x: Tensor, min_score: float, expected: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The rows of `forward`, with their classes' logits (B, K, classes) if the model has them.

@@ -6,6 +6,7 @@ hears only the cells in a window around it, and objects compete only through the
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -191,7 +192,7 @@ class CellRouting(torch.nn.Module):
         heights = heights.unflatten(1, (1, *ballot.grid))
         is_peak = heights == local_maxima(heights)
         if self.iterations:  # an object's votes may fall on both sides of a cell's edge
-            heights = heights / 2 + 4.5 * functional.avg_pool2d(heights, 3, 1, 1)
+            heights = (heights + _over_neighbours(heights, torch.add)) / 2
         count = shares.shape[1] // _CELLS_FOR_AN_OBJECT + 1
         support, peaks = (heights * is_peak).flatten(1).topk(count if most is None else min(count, most))
         kept = torch.arange(peaks.shape[1], device=peaks.device)
@@ -221,10 +222,15 @@ class CellRouting(torch.nn.Module):
 
 
 def local_maxima(maps: Tensor) -> Tensor:
-    """The largest of each 3×3 cells, none of them negative. `max_pool2d` takes ten times as long for one channel."""
+    """The largest of each 3×3 cells, none of them negative."""
+    return _over_neighbours(maps, torch.maximum)
+
+
+def _over_neighbours(maps: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Joins each 3×3 cells, with zeros beyond the edge. Pooling takes up to ten times as long for one channel."""
     maps = functional.pad(maps, (1, 1, 1, 1))
-    maps = maps[..., :-2].maximum(maps[..., 1:-1]).maximum(maps[..., 2:])
-    return maps[..., :-2, :].maximum(maps[..., 1:-1, :]).maximum(maps[..., 2:, :])
+    maps = join(join(maps[..., :-2], maps[..., 1:-1]), maps[..., 2:])
+    return join(join(maps[..., :-2, :], maps[..., 1:-1, :]), maps[..., 2:, :])
 
 
 def _rotation(radians: float) -> Tensor:

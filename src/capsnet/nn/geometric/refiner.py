@@ -36,8 +36,13 @@ def view_points(frames: Tensor, size: tuple[int, int], unit: float, extent: Sequ
     across, up = step * cos, step * sin
     to_x = torch.cat([across, up, x], -1) * (2 / extent[1])
     to_y = torch.cat([-up, across, y], -1) * (2 / extent[0])
+    points = grid_points(size, 1, frames)
     with without_autocast(frames.device):
-        return torch.stack([to_x, to_y], -2) @ grid_points(size, 1, frames)
+        if not torch.compiler.is_exporting():
+            return torch.stack([to_x, to_y], -2) @ points
+        # ONNX needs each x beside its y, and a product puts them there sooner than a transposition does.
+        paired = (torch.eye(2)[:, None, None] * points.unsqueeze(-1)).flatten(0, 1).flatten(1)
+        return (torch.cat([to_x, to_y], -1) @ paired).unflatten(-1, (-1, 2)).mT
 
 
 def sampled(images: Tensor, points: Tensor, size: tuple[int, int]) -> Tensor:

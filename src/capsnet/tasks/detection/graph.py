@@ -103,7 +103,7 @@ def _resized(pixels: Tensor, scale: float, channels: int) -> Tensor:
     x = pixels.movedim(-1, 0)
     if scale != 1:
         x = raw.resampled(pixels, [raw.scaled_side(side, scale) for side in pixels.shape[:2]], rounded=True)
-    return raw.repeated(x, channels).float() / 255
+    return raw.repeated(x, channels).float() * (1 / 255)
 
 
 def _is_seen(found: Found, size: tuple[int, int]) -> Tensor:
