@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 from capsnet import CapsnetError
+from capsnet.tasks import ImageObjects
 from capsnet.tracking import job, score_tracks
 from capsnet.tracking.motion import Linker, Motion
 from capsnet.tracking.paths import _reversed
+from capsnet.tracking.search import Frame, Search
 from tests.tracking.simulated import Video
 
 
@@ -64,6 +66,16 @@ def test_a_weak_detection_that_is_always_there_takes_no_animal_s_place(tmp_path)
     seen = video.detections
     video.detections = lambda frame: np.vstack([seen(frame), [5, 5, 0, 30, 13, 0, 0.55]])
     assert video.track(tmp_path, 3).evaluate(video.truth)["idf1"] > 0.97
+
+
+def test_a_reflection_that_makes_up_the_count_does_not_end_the_search_for_an_animal():
+    video = Video(frames=1, objects=1, size=(600, 600))
+    animal, reflection = [100, 100, 0, 30, 13, 0, 0.9], [400, 400, 0, 30, 13, 0, 0.6]
+    video.detections = lambda frame: np.array([animal, reflection])
+    search, image = Search(video, 1, None, for_tracklets=True), video.footage.image(0)
+    search.step(Frame(0, image, ""))
+    search._around = lambda *_: ImageObjects(np.array([reflection]))
+    assert search.step(Frame(1, image, ""))[0].rows.tolist() == [animal, reflection]
 
 
 def test_heads_do_not_flip_and_keypoints_stay_at_their_end(tmp_path):

@@ -76,7 +76,9 @@ class Search:
     def _second_search(self, frame: Frame, found: ImageObjects, was_whole: bool) -> Callable[[], ImageObjects] | None:
         """If an animal is missing, and more might be found. Those that touch are then named to the detector."""
         expected = self._expected(frame.number)
-        if not self.linker or (found.rows[:, SCORE] >= self.finder.threshold).sum() >= (self.count or len(expected)):
+        # A reflection can make up the count, so a search of parts must also find all that were being followed.
+        wanted = (self.count or len(expected)) if was_whole else len(expected)
+        if not self.linker or (found.rows[:, SCORE] >= self.finder.threshold).sum() >= max(wanted, self.count or 0):
             return None
         reach = _CROWDED * self.linker.motion.size
         crowded = expected[np.unique(KDTree(expected[:, :ANGLE]).query_pairs(reach, output_type="ndarray"))]
