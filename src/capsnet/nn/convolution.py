@@ -35,7 +35,7 @@ class Convolution(torch.nn.Module):
         padding: The positions added at each end of an axis.
         bias: Learn a bias for each channel.
         relu_input: Apply a ReLU to the input first, which the fast convolution fuses.
-        backend: "auto", "reference", "transform" or "patches".
+        backend: "auto", "reference", "transform", "winograd" or "patches".
         device: Where the parameters are made.
         dtype: The parameters' dtype.
     """
@@ -107,7 +107,7 @@ class PrimaryCapsules(torch.nn.Module):
         batch_norm: Normalise the channels before the squash.
         relu_input: Apply a ReLU to the input first; the fast convolution fuses it.
         squash: The function that brings a capsule to a length under 1.
-        backend: The convolution's: "auto", "reference", "transform" or "patches".
+        backend: The convolution's: "auto", "reference", "transform", "winograd" or "patches".
         device: Where the parameters are made.
         dtype: The parameters' dtype.
     """

@@ -32,6 +32,13 @@ def test_pytorch_keeps_what_has_nothing_to_gain(shape):
     assert choose(shape, "auto", 2) == DIRECT
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="PyTorch's convolution has matrix units there")
+def test_small_kernels_take_the_winograd_path_until_their_channels_are_many():
+    assert set(choose(square(64, 32, 64, 34, 3, 1), "auto", 2)) == {"winograd"}
+    assert set(choose(square(64, 256, 256, 10, 3, 1), "auto", 2)) == {"transform"}
+    assert "winograd" not in choose(square(64, 36, 64, 34, 3, 1), "auto", 2)
+
+
 def test_auto_does_not_transform_a_kernel_too_long_for_it():
     assert "transform" not in choose(square(64, 64, 64, 4000, 101, 1, rank=1), "auto", 2)
 
@@ -91,6 +98,7 @@ X, WEIGHT, BIAS = (x.detach() for x in SMALL.operands())
         ((X, WEIGHT), {"backend": "fft"}, "fft"),
         ((X.half(), WEIGHT.half()), {"backend": "patches"}, "float32 or float64"),
         ((X.to("meta"), WEIGHT.to("meta")), {"backend": "transform"}, "on the CPU"),
+        ((X, WEIGHT), {"backend": "winograd"}, "3×3 kernels with a stride of 1"),
         ((torch.ones(1, 1, 50), torch.ones(1, 1, 33)), {"backend": "transform"}, "up to 32 times the stride"),
     ],
 )

@@ -5,13 +5,17 @@ import random
 import pytest
 import torch
 
-from capsnet.ops.convolution import dispatch, tiling, transform
+from capsnet.ops.convolution import dispatch, tiling, transform, winograd
 from capsnet.ops.convolution.dispatch import Paths
 from capsnet.ops.convolution.reference import Shape
 from tests.ops.convolution.cases import PRIMARY, SMALL, Case, assert_close, results
 
 pytestmark = pytest.mark.usefixtures("nan_in_fresh_memory")
 each_path = pytest.mark.parametrize("backend", ["transform", "patches"])
+THREE_BY_THREE = Case(3, 8, 16, (9, 10), (3, 3), (1, 1), (1, 0))
+each_path_with_a_case = pytest.mark.parametrize(
+    ("backend", "case"), [("transform", SMALL), ("patches", SMALL), ("winograd", THREE_BY_THREE)]
+)
 
 CASES = {
     "primary capsules": PRIMARY,
@@ -49,6 +53,18 @@ def test_random_geometries(seed, backend):
     assert_close(results(case.function(backend, relu), operands), case.exact(operands, relu))
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_the_winograd_path_on_random_maps(seed, set_threads, monkeypatch):
+    draw, channels = random.Random(seed).randint, [(8, 16), (24, 64), (32, 24)][seed % 3]
+    set_threads(draw(1, 3))
+    monkeypatch.setattr(winograd, "GRAIN", 1)
+    padding = draw(0, 3), draw(0, 3)
+    size = [max(1, 3 - 2 * pad) + draw(0, 20) for pad in padding]
+    case = Case(draw(1, 5), *channels, size, (3, 3), (1, 1), padding)
+    operands, relu = case.operands()[: draw(2, 3)], bool(draw(0, 1))
+    assert_close(results(case.function("winograd", relu), operands), case.exact(operands, relu))
+
+
 LAYOUTS = {
     "channels last": lambda x: x.movedim(min(1, x.dim() - 1), -1).contiguous().movedim(-1, min(1, x.dim() - 1)),
     "with gaps": lambda x: torch.stack([x, x * torch.nan], -1)[..., 0],
@@ -58,21 +74,27 @@ LAYOUTS = {
 }
 
 
-@each_path
+@each_path_with_a_case
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_any_layout_of_operands_and_upstream_gradient(layout, backend):
-    operands = [layout(x.detach()).requires_grad_() for x in SMALL.operands()]
-    outputs = [SMALL.function(name)(*operands) for name in (backend, "reference")]
+def test_any_layout_of_operands_and_upstream_gradient(layout, backend, case):
+    operands = [layout(x.detach()).requires_grad_() for x in case.operands()]
+    outputs = [case.function(name)(*operands) for name in (backend, "reference")]
     grad = layout(torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(1)))
     assert_close(*([y, *torch.autograd.grad(y, operands, grad)] for y in outputs))
 
 
-@each_path
+@each_path_with_a_case
 @pytest.mark.parametrize("index", range(3))
-def test_one_gradient_alone(index, backend):
-    operands = [x.requires_grad_(k == index) for k, x in enumerate(SMALL.operands())]
-    _, found = results(lambda _: SMALL.function(backend)(*operands), [operands[index]])
-    assert_close([found], [SMALL.exact(operands)[1 + index]])
+def test_one_gradient_alone(index, backend, case):
+    operands = [x.requires_grad_(k == index) for k, x in enumerate(case.operands())]
+    _, found = results(lambda _: case.function(backend)(*operands), [operands[index]])
+    assert_close([found], [case.exact(operands)[1 + index]])
+
+
+def test_the_winograd_path_in_float64_and_its_result_changed_in_place():
+    operands = [x.detach().double().requires_grad_() for x in THREE_BY_THREE.operands()]
+    found = results(lambda *given: THREE_BY_THREE.function("winograd")(*given).mul_(1), operands)
+    assert_close(found, THREE_BY_THREE.exact(operands), 1e-12)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from capsnet.errors import CapsnetError, format_shape
 from capsnet.ops.checks import check_backend, check_compatible, is_autocasting, per_axis
-from capsnet.ops.convolution import matmul, reference, transform
+from capsnet.ops.convolution import matmul, reference, transform, winograd
 from capsnet.ops.convolution.reference import Shape, Sizes, dense_strides, output_strides, with_strides
 from capsnet.ops.convolution.tiling import MOST_TAPS, PANEL, can_transform, padded, plan
 from capsnet.ops.internals import is_plain_backward, is_transformed
@@ -27,12 +27,13 @@ from capsnet.ops.operators import (
     why_no_cpu_kernels,
 )
 
-BACKENDS = ("auto", "reference", "transform", "patches")
+BACKENDS = ("auto", "reference", "transform", "winograd", "patches")
 
-_PATHS: dict[str, Any] = {"reference": reference, "transform": transform, "patches": matmul}
+_PATHS: dict[str, Any] = {"reference": reference, "transform": transform, "winograd": winograd, "patches": matmul}
 _LARGE_KERNEL = 16  # taps in a phase
 _MARGIN = 3.0 if sys.platform == "darwin" else 1.2  # there PyTorch has matrix units, which the kernels do not use
 _CALL = 4e5 * PANEL  # what each thread could have done while Python prepares a step
+_CACHED_PAIRS = 128**2  # of channels, from which the Winograd path's weights leave the second-level cache
 _LEAST_WORK = 1e8  # below it, the gain would not repay the time that compiling the kernels takes
 
 
@@ -77,6 +78,8 @@ def _why_unsupported(x: Tensor, weight: Tensor, stride: Sizes, backend: str) -> 
         return f"it needs float32 or float64, and the weight is {weight.dtype}"
     if backend == "transform" and not can_transform(weight.shape[2:], stride):
         return f"it takes kernels of up to {MOST_TAPS} times the stride, and this is {format_shape(weight.shape[2:])}"
+    if backend == "winograd" and not winograd.can_serve(tuple(weight.shape), stride):
+        return "it takes 3×3 kernels with a stride of 1, and channels in multiples of 8"
     return why_no_cpu_kernels(x)
 
 
@@ -212,6 +215,7 @@ def choose(shape: Shape, backend: str, threads: int) -> Paths:
         "reference": [cost / _MARGIN for cost in _direct_costs(shape)],
         "patches": [cost + _CALL * threads for cost in _patch_costs(shape)],
         "transform": list(_transform_costs(shape, threads)),
+        "winograd": list(_winograd_costs(shape, threads)),
     }
     return Paths(*(min(costs, key=lambda path: costs[path][index]) for index in range(3)))
 
@@ -242,6 +246,17 @@ def _transform_costs(shape: Shape, threads: int) -> tuple[float, float, float]:
     # Should the input have its channels first, planes of whole pages all fall into one set of the cache.
     cache_conflicts = 100 * inputs if math.prod(shape.size) % 1024 == 0 else 0
     return cost, cost + cache_conflicts, cost
+
+
+def _winograd_costs(shape: Shape, threads: int) -> tuple[float, float, float]:
+    channels, outputs = shape.in_channels, shape.out_channels
+    if channels * outputs >= _CACHED_PAIRS or not winograd.can_serve((outputs, channels, *shape.kernel), shape.stride):
+        return math.inf, math.inf, math.inf
+    tiles = winograd.tile_count(shape.batch, shape.out_size)
+    waste = PANEL / 2 / min(map(winograd.lanes_for, (channels, outputs)))  # in vectors that are not full
+    cost = tiles * (50 * channels * outputs + 28 * PANEL * (channels + outputs)) * (1 + waste) / 2
+    cost += 160 * PANEL * channels * outputs + _CALL * threads
+    return cost, cost, cost
 
 
 def _counts(shape: Shape) -> tuple[int, int, int]:
