@@ -22,7 +22,7 @@ _FEWEST_FOLDED = 2**15  # input values; on fewer, rescaling the filters takes lo
 
 
 class Convolution(torch.nn.Module):
-    """`torch.nn.Conv1d`, `Conv2d` or `Conv3d` by `rank`, with the same parameters, and faster for large kernels.
+    """`torch.nn.Conv1d`, `Conv2d` or `Conv3d` by `rank`, with the same parameters, and faster on a CPU.
 
     The output is (B, out_channels, *size), in any memory format.
 

@@ -15,7 +15,7 @@ from capsnet import ops
 from capsnet.errors import CapsnetError
 from capsnet.models.segmentation.base import RoutingOptions, Segmenter, SegmenterOptions, Stride
 from capsnet.nn import CapsuleTypeConv
-from capsnet.nn.convolution import FusedSequential
+from capsnet.nn.convolution import Convolution, FusedSequential
 
 _WIDTHS = (1, 2, 4, 6, 8, 8, 8)  # at each level, in multiples of the first
 _CAPSULE_DIM, _FIRST_CAPSULE_LEVEL = 16, 2
@@ -72,7 +72,7 @@ class UNet(Segmenter):
         return Sequential(self._stage(fine, coarse, stride=self.strides[level - 1]), self._stage(coarse, coarse))
 
     def _stage(self, before: int, after: int, kernel: int = 3, stride: int | tuple[int, ...] = 1) -> Module:
-        convolution = self._layer("Conv")(before, after, kernel, stride, kernel // 2, bias=False)
+        convolution = Convolution(self.rank, before, after, kernel, stride=stride, padding=kernel // 2, bias=False)
         return FusedSequential(convolution, self._layer("BatchNorm")(after), ReLU(inplace=True))
 
     def _layer(self, name: str) -> type:

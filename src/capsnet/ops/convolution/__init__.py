@@ -1,4 +1,4 @@
-"""Convolution of signals, images and volumes, with a faster path for large kernels."""
+"""Convolution of signals, images and volumes, with faster paths on a CPU."""
 
 from capsnet.ops.convolution.dispatch import convolution
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # it brings the reader of every format
 # For images and for volumes. Two CPU cores set the sizes; --model-options and --steps take larger ones.
 _PATCH_PIXELS = {2: 128**2, 3: 40**3}
 _THICKNESS = {2: 32, 3: 12}  # pixels; more than this across the thinnest class is detail that costs and does not help
-_STEPS_FOR_ONE_CASE, _MOST_STEPS = {2: 440, 3: 300}, {2: 3000, 3: 1400}
+_STEPS_FOR_ONE_CASE, _MOST_STEPS = {2: 360, 3: 300}, {2: 3000, 3: 1400}
 _EPOCHS, _LEVELS, _SHORTEST_TO_HALVE = 5, 3, 8
 _MEASURED = 8  # cases
 _AIR = -900  # Hounsfield units
