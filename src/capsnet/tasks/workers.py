@@ -18,11 +18,15 @@ Answer = TypeVar("Answer")
 
 
 class Workers:
-    """Threads that share torch's cores while the context lasts. `device` is where their model is."""
+    """Threads that share torch's cores while the context lasts. `device` is where their model is.
 
-    def __init__(self, device: torch.device, most: int = _MOST) -> None:
-        self.threads, self.most, self.is_used = torch.get_num_threads(), most, False
-        count = min(most, self.threads) if device.type == "cpu" else 1
+    At `most` so many items wait or run, by default one for each thread, since each may hold many frames.
+    """
+
+    def __init__(self, device: torch.device, most: int | None = None) -> None:
+        self.threads, self.is_used = torch.get_num_threads(), False
+        self.most = most or min(_MOST, self.threads)
+        count = min(self.most, self.threads) if device.type == "cpu" else 1
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.pool = ThreadPoolExecutor(count, initializer=self._start, initargs=(self.threads // count,))
 
@@ -38,12 +42,12 @@ class Workers:
         return self.pool.submit(function).result()
 
     def map(self, function: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
-        """In order. An item is drawn just after the answer `most` + 1 places before it is used, on any machine."""
+        """In order. An item is drawn just after the answer `most` + 1 places before it is used."""
         items, coming = iter(items), deque[Future[Answer]]()
-        if len(first := list(islice(items, 2))) < 2:  # one image by itself gets all the cores
+        if len(first := deque(islice(items, 2))) < 2:  # one image by itself gets all the cores
             yield from map(function, first)
             return
-        for item in chain(first, items):
+        for item in chain((first.popleft() for _ in range(2)), items):
             coming.append(self.pool.submit(function, item))
             if len(coming) > self.most:
                 yield coming.popleft().result()
