@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,7 @@ def memory_budget(options: DataOptions) -> int:
     return min(2 * GIGABYTE, total_memory() // 8)
 
 
+@cache
 def total_memory() -> int:
     """The machine's, or else a container's limit under cgroup v2 or v1."""
     totals = [psutil.virtual_memory().total]
