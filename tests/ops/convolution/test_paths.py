@@ -91,6 +91,13 @@ def test_one_gradient_alone(index, backend, case):
     assert_close([found], [case.exact(operands)[1 + index]])
 
 
+def test_the_winograd_path_keeps_its_precision_under_autocast():
+    operands = THREE_BY_THREE.operands()
+    with torch.autocast("cpu"):
+        found = results(THREE_BY_THREE.function("winograd"), operands)
+    assert_close(found, THREE_BY_THREE.exact(operands))
+
+
 def test_the_winograd_path_in_float64_and_its_result_changed_in_place():
     operands = [x.detach().double().requires_grad_() for x in THREE_BY_THREE.operands()]
     found = results(lambda *given: THREE_BY_THREE.function("winograd")(*given).mul_(1), operands)

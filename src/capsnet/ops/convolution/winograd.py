@@ -77,10 +77,7 @@ def backward(
     """The input's gradient is a convolution too, with the kernel turned by 180°."""
     x_grad = None
     if wanted[0]:
-        layer, padding = (
-            Layer(shape.out_channels, shape.in_channels, 3, 1),
-            (2 - shape.padding[0], 2 - shape.padding[1]),
-        )
+        layer, padding = Layer(*weight.shape[:2], 3, 1), tuple(2 - margin for margin in shape.padding)
         spectrum = spectrum_of(layer, weight.transpose(0, 1).flip(2, 3))
         x_grad = convolve(layer, grad, spectrum, x.new_zeros(shape.in_channels), padding, shape.size)
         x_grad = torch.ops.aten.threshold_backward(x_grad, x, 0) if relu_input else x_grad
@@ -120,7 +117,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, shape: Shape) -> Tensor:
     parts = _parts(layer, grad)
     sums = scratch("winograd sums", (parts, layer.span**2, layer.in_channels * layer.out_channels), x.dtype)
     _run(_correlation(layer, x.dtype), layer, x, grad, shape.padding, parts, sums)
-    by_tap = _taps(layer).to(x.dtype).T @ sums.sum(0)
+    by_tap = (_taps(layer).T @ sums.sum(0).double()).to(x.dtype)  # autocast leaves float64 alone
     return by_tap.view(3, 3, layer.in_channels, -1).permute(3, 2, 0, 1)
 
 
@@ -167,10 +164,8 @@ class _Tiles:
         lanes, steps = lanes_for(channels), range(0, layer.span * stride, stride)
         for number, sample, top, left in self._places(first, count):
             for phase in code.loop(0, stride**2):
-                corner = (
-                    top * stride + phase // stride - self.padding[0],
-                    left * stride + phase % stride - self.padding[1],
-                )
+                row, column = top * stride + phase // stride, left * stride + phase % stride
+                corner = row - self.padding[0], column - self.padding[1]
                 pixels = _pixels(self.x, sample, (self.height, self.width, channels), corner, steps, self.beyond_x)
                 for channel in code.loop(0, channels, lanes):
                     target = self.inputs.at(number * layer.depth + phase * channels + channel)
