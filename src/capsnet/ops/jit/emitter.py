@@ -148,10 +148,14 @@ class Array:
     def __setitem__(self, index: Index, value: Value) -> None:
         self.pointer.code.lines.append(f"store {value}, {self.at(index).pointer}, align 4")
 
-    def prefetch(self, index: Index) -> None:
-        """Start to bring this place into the second-level cache. Any address is safe."""
-        self.pointer.code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.pointer.code.lines.append(f"call void @llvm.prefetch.p0({self.at(index).pointer}, i32 0, i32 2, i32 1)")
+    def prefetch(self, index: Index, to_write: bool = False) -> None:
+        """Start to bring this place into the second-level cache. Any address is safe.
+
+        `to_write` also takes it from the other cores' caches, for which a store would otherwise wait.
+        """
+        code, place = self.pointer.code, self.at(index).pointer
+        code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        code.lines.append(f"call void @llvm.prefetch.p0({place}, i32 {to_write:d}, i32 2, i32 1)")
 
 
 @dataclass(frozen=True)

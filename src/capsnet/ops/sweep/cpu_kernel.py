@@ -213,7 +213,8 @@ class _Writer:
             ahead.prefetch(k)
 
     def _prefetch(self, array: _Strided, axes: str, **index: Index) -> None:
-        array.at(axes, **self.index | index | {"i": self.index["i"] + max(_AHEAD, self.group)}).prefetch(0)
+        ahead = array.at(axes, **self.index | index | {"i": self.index["i"] + max(_AHEAD, self.group)})
+        ahead.prefetch(0, to_write=array in (*self.results, self.grad_u))
 
     def _start_stage(self, stage: int) -> None:
         """Compute what is the same for all parents, and start the reductions over them."""
