@@ -22,22 +22,49 @@ from torch import Tensor
 from capsnet.ops.internals import LIBRARY, fills_fresh_memory
 from capsnet.ops.jit.assembly import compile_assembly
 
-# A frame is [next part, parts, kernel, arguments...], and each thread takes parts from it until none is left.
+# A frame is [parts, threads, the function that numbers a thread or 0, kernel, a counter for each thread, arguments].
+# A thread takes its own stretch of the parts, whose memory its cache may still hold, and then helps the others.
 _WORKER = """
 define void @kernel(ptr %frame) {
+start:
+  %head = load {i64, i64, ptr, ptr}, ptr %frame
+  %parts = extractvalue {i64, i64, ptr, ptr} %head, 0
+  %threads = extractvalue {i64, i64, ptr, ptr} %head, 1
+  %number = extractvalue {i64, i64, ptr, ptr} %head, 2
+  %kernel = extractvalue {i64, i64, ptr, ptr} %head, 3
+  %counters = getelementptr i64, ptr %frame, i64 4
+  %words = getelementptr i64, ptr %counters, i64 %threads
+  %unnumbered = icmp eq ptr %number, null
+  br i1 %unnumbered, label %begin, label %ask
+ask:
+  %short = call i32 %number()
+  %asked = zext i32 %short to i64
+  br label %begin
+begin:
+  %own = phi i64 [0, %start], [%asked, %ask]
+  br label %stretch
+stretch:
+  %visited = phi i64 [0, %begin], [%following, %next]
+  %shifted = add i64 %own, %visited
+  %owner = urem i64 %shifted, %threads
+  %counter = getelementptr i64, ptr %counters, i64 %owner
+  %before = mul i64 %parts, %owner
+  %after = add i64 %before, %parts
+  %first = udiv i64 %before, %threads
+  %stop = udiv i64 %after, %threads
   br label %take
 take:
-  %part = atomicrmw add ptr %frame, i64 1 monotonic
-  %second = getelementptr i64, ptr %frame, i64 1
-  %parts = load i64, ptr %second
-  %more = icmp slt i64 %part, %parts
-  br i1 %more, label %run, label %done
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %part = add i64 %first, %taken
+  %more = icmp slt i64 %part, %stop
+  br i1 %more, label %run, label %next
 run:
-  %third = getelementptr i64, ptr %frame, i64 2
-  %words = getelementptr i64, ptr %frame, i64 3
-  %kernel = load ptr, ptr %third
   call void %kernel(i64 %part, i64 %parts, ptr %words)
   br label %take
+next:
+  %following = add i64 %visited, 1
+  %again = icmp slt i64 %following, %threads
+  br i1 %again, label %stretch, label %done
 done:
   ret void
 }"""
@@ -57,11 +84,11 @@ def parts_for(work: int, grain: int) -> int:
 
 def run_parts(kernel: int, parts: int, words: Sequence[int]) -> None:
     """Call the C function at the address `kernel` as kernel(part, parts, words), once for each part."""
-    frame = array("q", (0, parts, kernel, *words))
-    address = frame.buffer_info()[0]
-    work = _worker()
-    threads = torch.get_num_threads()
-    if parts == 1 or threads == 1:
+    threads = 1 if parts == 1 else torch.get_num_threads()
+    number = _thread_number if threads > 1 and _openmp_parallel is not None else 0
+    frame = array("q", (parts, threads, number, kernel, *[0] * threads, *words))
+    address, work = frame.buffer_info()[0], _worker()
+    if threads == 1:
         work(address)
     elif _openmp_parallel is not None:
         _openmp_parallel(work, address, threads, 0)  # a team of another size would make OpenMP replace its threads
@@ -77,15 +104,16 @@ def _worker() -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compile_assembly(_WORKER))
 
 
-def _find_openmp() -> Any:
-    """The entry to the OpenMP runtime that torch has loaded, if there is one."""
+def _find_openmp() -> tuple[Any, int]:
+    """The entry to the OpenMP runtime that torch has loaded, if there is one, and the address of its thread numbers."""
     try:
-        parallel = ctypes.CDLL(LIBRARY).GOMP_parallel
+        library = ctypes.CDLL(LIBRARY)
+        parallel, number = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
-        return None
+        return None, 0
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     parallel.restype = None
-    return parallel
+    return parallel, ctypes.cast(number, ctypes.c_void_p).value or 0
 
 
 def _leave_openmp() -> None:
@@ -94,7 +122,7 @@ def _leave_openmp() -> None:
     _openmp_parallel = None
 
 
-_openmp_parallel = _find_openmp()
+_openmp_parallel, _thread_number = _find_openmp()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_openmp)
 
