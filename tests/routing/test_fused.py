@@ -45,6 +45,11 @@ def test_a_rule_with_absent_children(rule, device):
     check(nn.CapsuleLinear(24, 3, 4, 5, routing=rule), u.where(mask[..., None], torch.nan), mask, device)
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rule_on_whole_blocks_of_samples(rule):
+    check(nn.CapsuleLinear(24, 3, 4, 5, routing=rule), torch.randn(32, 24, 3) / 3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_em_over_windows_of_matrix_poses(device):
     layer = nn.CapsuleConv(2, 4, 3, 4, 3, padding=1, routing="em", iterations=2, matrix_poses=True)

@@ -186,7 +186,7 @@ class DepthwiseCapsules(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(channels))
 
     def forward(self, features: Tensor) -> Tensor:
-        pooled = (features.flatten(2).mT * self.weight.T).sum(1) + self.bias
+        pooled = (features.flatten(2).mT * self.weight.T.contiguous()).sum(1) + self.bias
         return exponential_squash(pooled.unflatten(1, (self.capsules, -1)))
 
 

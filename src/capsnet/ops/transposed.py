@@ -13,7 +13,7 @@ from capsnet.ops.jit.runtime import parts_for, recycled
 from capsnet.ops.operators import has_cpu_kernels
 
 _FEWEST = 2**15  # numbers. Below it, a kernel would not repay its compilation
-_GRAIN = 50_000
+_GRAIN = 30_000
 
 
 def transposed(x: Tensor) -> Tensor:

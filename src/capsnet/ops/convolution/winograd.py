@@ -20,7 +20,7 @@ from capsnet.ops.convolution.reference import Gradients, Shape, Sizes
 from capsnet.ops.convolution.tiling import Algorithm, Matrix, algorithm
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Array, Code, Kernel, Value, Variable
-from capsnet.ops.jit.runtime import parts_for, recycled, scratch
+from capsnet.ops.jit.runtime import GAP, parts_for, recycled, scratch
 
 FEWEST_LANES = 8
 ROWS = 6  # tiles or pixels that share each weight that is loaded
@@ -139,7 +139,7 @@ def _run(kernel: Kernel, layer: Layer, x: Tensor, y: Tensor, padding: Sizes, par
 
 def _work_size(layer: Layer) -> int:
     """For one part: the spectra of a block's inputs and outputs, and a pixel for those beyond each map."""
-    return (layer.span**2 * _BLOCK + 1) * (layer.depth + layer.out_channels)
+    return (layer.span**2 * _BLOCK + 1) * (layer.depth + layer.out_channels) + GAP
 
 
 class _Tiles:

@@ -68,6 +68,9 @@ next:
 done:
   ret void
 }"""
+# A core fetches ahead of what it reads, and would take the start of the next part's buffer from its owner.
+GAP = 4096  # numbers to leave between them
+
 _MOST_BYTES_KEPT = 2**28  # by one name
 _thread = threading.local()  # its `buffers` map a name and a dtype to a buffer and its latest view
 

@@ -21,7 +21,7 @@ from capsnet.ops.jit import products
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Array, Code, Index, Kernel, Value, Variable, dot, transposed_square
 from capsnet.ops.jit.products import WIDTH, Sizes
-from capsnet.ops.jit.runtime import parts_for, recycled, scratch
+from capsnet.ops.jit.runtime import GAP, parts_for, recycled, scratch
 from capsnet.ops.local.reference import Call
 from capsnet.ops.squash import emit_squash
 
@@ -110,7 +110,7 @@ def _parts(call: Call) -> int:
 
 def _run(call: Call, parts: int, results: list[Tensor], *gradients: Tensor | int) -> None:
     variant, children = _variant(call), len(call.offsets) * call.run
-    size = sum(variant.buffers(children, call.iterations).values())
+    size = sum(variant.buffers(children, call.iterations).values()) + GAP // WIDTH
     work = scratch("local routing", (parts, size, WIDTH), call.source.dtype)
     earliest = call.iterations - 1 if call.detach_agreement else 0
     tensors = [0 if x is None else x for x in (*call[:5], call.prior, *results)]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from capsnet.ops.jit.products import WIDTH, Sizes
-from capsnet.ops.jit.runtime import parts_for, recycled, scratch
+from capsnet.ops.jit.runtime import GAP, parts_for, recycled, scratch
 from capsnet.ops.sweep.cpu_kernel import Compiled, VoteGradient, compile_sweep
 from capsnet.ops.sweep.formula import Formula, Layer, Output, shape_of
 from capsnet.ops.transposed import transpose
@@ -107,7 +107,7 @@ def _plan_for(
     child_bytes = parents * (rows * columns + kernel.work.pair_size) * dtype.itemsize
     tiles = -(-children // max(_LEAST_TILE, _TILE_BYTES // child_bytes))
     tile = -(-children // tiles)
-    work = padded(kernel.work.size(parents, tile))
+    work = padded(kernel.work.size(parents, tile)) + GAP
     if parts > 1 and gradient is not None and not (splits_batch or sizes.shared):
         parts *= _SPARE_PARTS
     parts = min(parts, blocks if splits_batch else children)
