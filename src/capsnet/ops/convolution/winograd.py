@@ -77,7 +77,7 @@ def backward(
     """The input's gradient is a convolution too, with the kernel turned by 180°."""
     x_grad = None
     if wanted[0]:
-        layer, padding = Layer(*weight.shape[:2], 3, 1), tuple(2 - margin for margin in shape.padding)
+        layer, padding = Layer(shape.out_channels, shape.in_channels, 3, 1), tuple(2 - pad for pad in shape.padding)
         spectrum = spectrum_of(layer, weight.transpose(0, 1).flip(2, 3))
         x_grad = convolve(layer, grad, spectrum, x.new_zeros(shape.in_channels), padding, shape.size)
         x_grad = torch.ops.aten.threshold_backward(x_grad, x, 0) if relu_input else x_grad
