@@ -120,6 +120,7 @@ class ScaledDistanceRouting(DistanceRouting):
         squares = reused(votes.squared_distances(present.new_zeros(())))
         caps = ((squares + _TINY_SQUARE).rsqrt() * length_of(votes.children)).clamp(max=1)
         squares = squares * caps.square()
+        # Without a mask, one number spares the sweeps a tensor to read.
         couplings = [(present.new_ones(1, 1, 1) if votes.mask is None else present) / votes.shape[2]]
         for remaining in reversed(range(self.iterations)):
             parents = self.squashed(votes.weighted_sum(caps * couplings[-1]))

@@ -20,7 +20,7 @@ Answer = TypeVar("Answer")
 class Workers:
     """Threads that share torch's cores while the context lasts. `device` is where their model is.
 
-    At `most` so many items wait or run, by default one for each thread, since each may hold many frames.
+    They work `most` items ahead, by default one for each thread, since an item may hold many frames.
     """
 
     def __init__(self, device: torch.device, most: int | None = None) -> None:
@@ -47,7 +47,7 @@ class Workers:
         if len(first := deque(islice(items, 2))) < 2:  # one image by itself gets all the cores
             yield from map(function, first)
             return
-        for item in chain((first.popleft() for _ in range(2)), items):
+        for item in chain((first.popleft() for _ in range(2)), items):  # popped, so that they can be freed
             coming.append(self.pool.submit(function, item))
             if len(coming) > self.most:
                 yield coming.popleft().result()

@@ -77,8 +77,8 @@ class Search:
         """If an animal is missing, and more might be found. Those that touch are then named to the detector."""
         expected = self._expected(frame.number)
         # A reflection can make up the count, so a search of parts must also find all that were being followed.
-        wanted = (self.count or len(expected)) if was_whole else len(expected)
-        if not self.linker or (found.rows[:, SCORE] >= self.finder.threshold).sum() >= max(wanted, self.count or 0):
+        wanted = (self.count or len(expected)) if was_whole else max(self.count or 0, len(expected))
+        if not self.linker or (found.rows[:, SCORE] >= self.finder.threshold).sum() >= wanted:
             return None
         reach = _CROWDED * self.linker.motion.size
         crowded = expected[np.unique(KDTree(expected[:, :ANGLE]).query_pairs(reach, output_type="ndarray"))]

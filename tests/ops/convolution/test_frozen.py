@@ -22,8 +22,7 @@ def layer_and_exact(channels, outputs, kernel):
 @pytest.mark.parametrize("shape", [(1, 2, 2), (7, 3, 5), (2, 23, 38), (1, 4, 51)], ids=str)
 def test_the_kernels_give_the_direct_sum(layer, shape, monkeypatch):
     (convolve, exact), x = layer_and_exact(*layer), torch.randn(shape[0], layer[0], *shape[1:])
-    monkeypatch.setattr(frozen, "GRAIN", 1)
-    monkeypatch.setattr(winograd, "GRAIN", 1)
+    monkeypatch.setattr(winograd, "_GRAIN", 1)
     monkeypatch.setattr(convolve, "reference", None)
     with poisoned_buffers(), threads(3):
         torch.testing.assert_close(convolve(x).double(), exact(x), atol=3e-5, rtol=0)

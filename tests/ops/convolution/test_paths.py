@@ -57,7 +57,7 @@ def test_random_geometries(seed, backend):
 def test_the_winograd_path_on_random_maps(seed, set_threads, monkeypatch):
     draw, channels = random.Random(seed).randint, [(8, 16), (24, 64), (32, 24)][seed % 3]
     set_threads(draw(1, 3))
-    monkeypatch.setattr(winograd, "GRAIN", 1)
+    monkeypatch.setattr(winograd, "_GRAIN", 1)
     padding = draw(0, 3), draw(0, 3)
     size = [max(1, 3 - 2 * pad) + draw(0, 20) for pad in padding]
     case = Case(draw(1, 5), *channels, size, (3, 3), (1, 1), padding)

@@ -15,7 +15,7 @@ from capsnet import ops
 from capsnet.errors import CapsnetError
 from capsnet.models.segmentation.base import RoutingOptions, Segmenter, SegmenterOptions, Stride
 from capsnet.nn import CapsuleTypeConv
-from capsnet.nn.convolution import Convolution, FusedSequential
+from capsnet.nn.convolution import BATCH_NORMS, Convolution, FusedSequential
 
 _WIDTHS = (1, 2, 4, 6, 8, 8, 8)  # at each level, in multiples of the first
 _CAPSULE_DIM, _FIRST_CAPSULE_LEVEL = 16, 2
@@ -73,10 +73,7 @@ class UNet(Segmenter):
 
     def _stage(self, before: int, after: int, kernel: int = 3, stride: int | tuple[int, ...] = 1) -> Module:
         convolution = Convolution(self.rank, before, after, kernel, stride=stride, padding=kernel // 2, bias=False)
-        return FusedSequential(convolution, self._layer("BatchNorm")(after), ReLU(inplace=True))
-
-    def _layer(self, name: str) -> type:
-        return getattr(torch.nn, f"{name}{self.rank}d")
+        return FusedSequential(convolution, BATCH_NORMS[self.rank](after), ReLU(inplace=True))
 
 
 class CapsUNet(UNet):
@@ -95,7 +92,7 @@ class CapsUNet(UNet):
             layer(types, _CAPSULE_DIM, after, _CAPSULE_DIM, 3, stride=stride, shared=False)
             for types, stride in ((before, self.strides[level - 1]), (after, 1))
         ]
-        return Sequential(CapsuleLevel(*layers), self._layer("BatchNorm")(coarse))
+        return Sequential(CapsuleLevel(*layers), BATCH_NORMS[self.rank](coarse))
 
 
 class CapsuleLevel(Sequential):

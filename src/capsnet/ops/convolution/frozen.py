@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from capsnet.ops.checks import is_autocasting
 from capsnet.ops.convolution import winograd
-from capsnet.ops.convolution.winograd import FEWEST_LANES, GRAIN, ROWS, Layer, add_products, lanes_for
+from capsnet.ops.convolution.winograd import FEWEST_LANES, ROWS, Layer, add_products, lanes_for
 from capsnet.ops.jit.emitter import Code, Kernel, Variable
-from capsnet.ops.jit.runtime import parts_for, recycled
+from capsnet.ops.jit.runtime import recycled
 from capsnet.ops.operators import has_cpu_kernels
 
 _MOST_DIRECT = 4  # channels
@@ -44,8 +44,7 @@ class FrozenConvolution:
             return winograd.convolve(layer, x, self.laid_out, self.bias, (1, 1), size, relu=True)
         x = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
         y = recycled((batch, *size, layer.out_channels), x.dtype)
-        parts = parts_for(y.numel() * self.weight[0].numel(), GRAIN)
-        _direct(layer)(parts, batch, height, width, x, y, self.laid_out, self.bias)
+        _direct(layer)(winograd.parts_of(layer, y), batch, height, width, x, y, self.laid_out, self.bias)
         return y.permute(0, 3, 1, 2)
 
     def reference(self, x: Tensor) -> Tensor:

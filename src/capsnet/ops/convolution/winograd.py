@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from capsnet.ops.convolution.matmul import LINE_NUMBERS
-from capsnet.ops.convolution.reference import Gradients, Shape, Sizes
+from capsnet.ops.convolution.reference import Gradients, Shape, Sizes, output_strides, with_strides
 from capsnet.ops.convolution.tiling import Algorithm, Matrix, algorithm
 from capsnet.ops.jit.assembly import LANES
 from capsnet.ops.jit.emitter import Array, Code, Kernel, Value, Variable
@@ -24,8 +24,8 @@ from capsnet.ops.jit.runtime import GAP, parts_for, recycled, scratch
 
 FEWEST_LANES = 8
 ROWS = 6  # tiles or pixels that share each weight that is loaded
-GRAIN = 2**20  # multiply-adds of the direct sum that are worth waking a thread for
 
+_GRAIN = 2**20  # multiply-adds of the direct sum that are worth waking a thread for
 _TILE = 4  # outputs along each side
 _BLOCK = 12  # tiles that are taken through together
 _MOST_VECTORS = LANES // 4  # of sums for each row, which with the operands fill the registers
@@ -75,7 +75,7 @@ def backward(
     grad: Tensor, x: Tensor, weight: Tensor, shape: Shape, relu_input: bool, wanted: list[bool], *_: object
 ) -> Gradients:
     """The input's gradient is a convolution too, with the kernel turned by 180°."""
-    x_grad = None
+    x_grad, grad = None, with_strides(grad, output_strides(shape))  # both passes read it with the channels last
     if wanted[0]:
         layer, padding = Layer(shape.out_channels, shape.in_channels, 3, 1), tuple(2 - pad for pad in shape.padding)
         spectrum = spectrum_of(layer, weight.transpose(0, 1).flip(2, 3))
@@ -89,8 +89,8 @@ def convolve(
 ) -> Tensor:
     """The outputs of this `size`, for `padding` above and to the left."""
     y = recycled((len(x), *size, layer.out_channels), x.dtype)
-    _run(_convolution(layer, x.dtype, relu), layer, x, y, padding, _parts(layer, y), spectrum, bias)
-    return y.permute(0, 3, 1, 2).detach()
+    _run(_convolution(layer, x.dtype, relu), layer, x, y, padding, parts_of(layer, y), spectrum, bias)
+    return y.permute(0, 3, 1, 2).detach()  # an operator's result may be changed in place only if it is no view
 
 
 def spectrum_of(layer: Layer, weight: Tensor) -> Tensor:
@@ -113,8 +113,8 @@ def tile_count(batch: int, size: Sizes) -> int:
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, shape: Shape) -> Tensor:
-    layer, grad = Layer(shape.in_channels, shape.out_channels, 3, 1), grad.permute(0, 2, 3, 1).contiguous()
-    parts = _parts(layer, grad)
+    layer, grad = Layer(shape.in_channels, shape.out_channels, 3, 1), grad.permute(0, 2, 3, 1)
+    parts = parts_of(layer, grad)
     sums = scratch("winograd sums", (parts, layer.span**2, layer.in_channels * layer.out_channels), x.dtype)
     _run(_correlation(layer, x.dtype), layer, x, grad, shape.padding, parts, sums)
     by_tap = (_taps(layer).T @ sums.sum(0).double()).to(x.dtype)  # autocast leaves float64 alone
@@ -126,8 +126,8 @@ def _taps(layer: Layer) -> Tensor:
     return torch.from_numpy(np.kron(layer.algorithm.taps, layer.algorithm.taps))
 
 
-def _parts(layer: Layer, y: Tensor) -> int:
-    return parts_for(y.numel() * layer.in_channels * layer.kernel**2, GRAIN)
+def parts_of(layer: Layer, y: Tensor) -> int:
+    return parts_for(y.numel() * layer.in_channels * layer.kernel**2, _GRAIN)
 
 
 def _run(kernel: Kernel, layer: Layer, x: Tensor, y: Tensor, padding: Sizes, parts: int, *others: Tensor) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from capsnet.errors import CapsnetError
 from capsnet.ops.checks import broadcastable
 from capsnet.ops.internals import is_forward_mode
-from capsnet.ops.jit.products import WIDTH
 from capsnet.ops.operators import (
     cannot_serve,
     is_eager,
@@ -34,7 +33,6 @@ from capsnet.ops.sweep.formula import (
 )
 from capsnet.ops.sweep.function import MOST_KEPT, kernels
 from capsnet.ops.sweep.keeping import KeepingSweeps
-from capsnet.ops.transposed import transposed
 
 Inputs = tuple[Tensor, ...]
 Operand = Any  # a Pairwise, a tensor that broadcasts to (B, I, J), or a number
@@ -61,10 +59,7 @@ class Pairwise:
         tensor = broadcastable("logits and couplings", value, "B, I, J", sweeps.shape, like.dtype)
         if 0 in tensor.stride() and not tensor.requires_grad:  # it was expanded, and need not be read in full
             tensor = tensor[tuple(slice(1 if step == 0 else None) for step in tensor.stride())]
-        tensor = tensor.to(like.device)
-        if like.is_cpu and len(tensor) % WIDTH == 0 and tensor.shape[1] > 1 and tensor.is_contiguous():
-            tensor = transposed(tensor.flatten(1)).T.view(tensor.shape)  # once, and not for each sweep that reads it
-        return cls(sweeps, given_like(0, tensor.shape), (tensor,))
+        return cls(sweeps, given_like(0, tensor.shape), (sweeps.laid_out(tensor.to(like.device)),))
 
     def joined(self, other: Operand) -> tuple[Formula, Formula, Inputs]:
         """Both formulas, over one list of inputs."""

@@ -17,7 +17,7 @@ from capsnet.ops.jit.products import WIDTH, Sizes
 from capsnet.ops.jit.runtime import GAP, parts_for, recycled, scratch
 from capsnet.ops.sweep.cpu_kernel import Compiled, VoteGradient, compile_sweep
 from capsnet.ops.sweep.formula import Formula, Layer, Output, shape_of
-from capsnet.ops.transposed import transpose
+from capsnet.ops.transposed import transpose, transposed
 
 _GRAIN = 2**19  # multiply-adds that are worth waking a thread for
 _TILE_BYTES = 2**18  # of matrices and their gradients in use at a time, which a second-level cache holds
@@ -136,6 +136,13 @@ def samples_last(x: Tensor) -> Tensor:
     if fits and (shape[0] % WIDTH == 0 or x.untyped_storage().nbytes() >= (x.storage_offset() + size) * x.itemsize):
         return x
     return copy_samples_last(empty_samples_last(shape, x.dtype)[0], x)
+
+
+def lay_out_input(x: Tensor) -> Tensor:
+    """With the samples innermost and a gradient, if they need no padding and x varies along the children."""
+    if len(x) % WIDTH or x.shape[1] == 1 or not x.is_contiguous():
+        return x
+    return transposed(x.flatten(1)).T.view(x.shape)
 
 
 def copy_samples_last(target: Tensor, x: Tensor) -> Tensor:

@@ -160,6 +160,11 @@ def in_order(roots: Iterable[Formula]) -> list[Formula]:
     return list(found)
 
 
+def formulas_of(program: Program) -> list[Formula]:
+    """All that it is made of, each after its operands."""
+    return in_order([program.weights] if isinstance(program, Mean | Moments) else [x.formula for x in program])
+
+
 def replaced(root: Formula, replacements: dict[Formula, Formula]) -> Formula:
     new = dict(replacements)
     for x in in_order([root]):
@@ -201,8 +206,7 @@ def evaluate(program: Program, votes: Tensor, inputs: Sequence[Tensor]) -> tuple
         return x.expand([full if axis in axes else -1 for axis, full in zip(AXES, votes.shape, strict=True)])
 
     values: dict[Formula, Any] = {VOTES: votes}
-    roots = [program.weights] if isinstance(program, Mean | Moments) else [output.formula for output in program]
-    for x in in_order(roots):
+    for x in formulas_of(program):
         if x.operation in REDUCED:
             axis, reduce = REDUCED[x.operation], torch.amax if x.operation == "max_j" else torch.sum
             values[x] = reduce(spanning(values[x.operands[0]], axis), AXES.index(axis), keepdim=True)

@@ -51,6 +51,10 @@ class Sweeps:
     def __call__(self, program: Program, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _Sweep.apply(self._terms, self._backend, program, *self._operands, *inputs)
 
+    def laid_out(self, x: Tensor) -> Tensor:
+        """An input (B, I, J) as the back end reads it, so that each sweep need not copy it again."""
+        return kernels(self._backend).lay_out_input(x)
+
 
 def reference(program: Program, u: Tensor, weight: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     """The same results from stored votes."""

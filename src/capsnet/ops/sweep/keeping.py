@@ -15,8 +15,8 @@ from capsnet.ops.sweep.formula import (
     Program,
     apply,
     constant,
+    formulas_of,
     given_like,
-    in_order,
     replaced,
 )
 from capsnet.ops.sweep.function import Sweeps
@@ -58,9 +58,8 @@ class _Plan(NamedTuple):
 
 @cache
 def _plan(program: Program, inputs: int, kept: tuple[int, ...], shape: tuple[int, ...]) -> _Plan:
-    roots = [program.weights] if isinstance(program, Mean | Moments) else [output.formula for output in program]
     plain, read, stored = dict[Formula, Formula](), list[int](), dict[int, Output]()
-    for x in (x for x in in_order(roots) if x.operation == "keep"):
+    for x in (x for x in formulas_of(program) if x.operation == "keep"):
         if (mark := int(x.operands[1].number)) in kept:
             plain[x] = given_like(inputs + len(read), shape)
             read.append(mark)

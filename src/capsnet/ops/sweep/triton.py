@@ -121,6 +121,10 @@ def is_verified(layer: Layer) -> bool:
     return verified(tile, Trial(ours, exact, shapes), layer.u, layer.weight)
 
 
+def lay_out_input(x: Tensor) -> Tensor:
+    return x
+
+
 def lay_out_weight(weight: Tensor) -> Tensor:
     return weight.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
 

@@ -71,10 +71,8 @@ def find_objects(
 
 def concluded(model: Detector, pixels: Tensor, levels: list[Found], min_score: float) -> ImageObjects:
     """From each level's objects in an image of bytes (H, W, C), in its own pixels."""
-    size, grey = (
-        (pixels.shape[1], len(pixels)),
-        cache(lambda: as_bytes(as_image(pixels.permute(2, 0, 1).numpy()).convert("L"))),
-    )
+    size = pixels.shape[1], len(pixels)
+    grey = cache(lambda: as_bytes(as_image(pixels.permute(2, 0, 1).numpy()).convert("L")))
     found = settled(model, levels, size, Aligner(model), lambda scale: model_input(grey(), scaled_size(size, scale)))
     return as_arrays(model, found, size, min_score)
 
